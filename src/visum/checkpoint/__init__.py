@@ -1,0 +1,1 @@
+"""File formats and where files are. Nothing here knows a model family."""

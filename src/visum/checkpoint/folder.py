@@ -1,0 +1,106 @@
+"""A checkpoint folder as transformers saves it: JSON settings and safetensors weights."""
+
+import json
+from functools import cached_property
+from pathlib import Path, PureWindowsPath
+
+from safetensors import SafetensorError, safe_open
+
+from visum.checkpoint.mapped_file import MappedFile, truncated
+from visum.checkpoint.settings import Settings
+from visum.errors import ModelError
+from visum.ops.tensor import Tensor
+from visum.ops.weight_types import BF16, F16, F32
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+
+_FLOAT_TYPES = {weight_type.name: weight_type for weight_type in (F32, F16, BF16)}
+_INTEGER_TYPES = ("BOOL", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64")
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+_USE_ORIGINAL = "Use the model's original F32, F16 or BF16 checkpoint, or a quantised GGUF pair."
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, name: str) -> None:
+        self.folder = folder
+        self.name = name
+        self._settings: dict[str, Settings] = {}
+        if not (folder / CONFIG).is_file():
+            raise ModelError(f"{folder}: there is no {CONFIG}. Download the whole checkpoint into this folder.")
+        self.config = self.settings(CONFIG)
+
+    def settings(self, filename: str) -> Settings:
+        """One of the folder's JSON files; empty if it is absent."""
+        if filename not in self._settings:
+            path = self.folder / filename
+            self._settings[filename] = Settings.from_json(path) if path.is_file() else Settings({}, str(path))
+        return self._settings[filename]
+
+    def weight_files(self) -> list[str]:
+        """The files that should hold the weights, present or not. As in transformers, a single file beats an index."""
+        if "quantization_config" in self.config:
+            method = self.config.section("quantization_config").values.get("quant_method", "unnamed method")
+            raise ModelError(f"{self.config.origin}: quantization_config ({method}) is unsupported. {_USE_ORIGINAL}")
+        if (self.folder / WEIGHTS).is_file() or not (self.folder / WEIGHTS_INDEX).is_file():
+            return [WEIGHTS]
+        weight_map = self.settings(WEIGHTS_INDEX).section("weight_map")
+        shards = sorted({weight_map.string(name) for name in weight_map.values})
+        if not shards:
+            raise ModelError(f"{weight_map.origin}: weight_map lists no tensors. Download the file again.")
+        for shard in shards:
+            path = PureWindowsPath(shard)  # knows both separators, and drives
+            if path.anchor or ".." in path.parts:
+                raise ModelError(
+                    f"{weight_map.origin}: the entry {shard!r} points outside the folder. "
+                    "Put the shards beside the index and list them by name."
+                )
+        return shards
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        tensors: dict[str, Tensor] = {}
+        for name in self.weight_files():
+            if not (self.folder / name).is_file():
+                raise self._missing(name)
+            tensors |= _read_safetensors(self.folder / name)
+        return tensors
+
+    def _missing(self, name: str) -> ModelError:
+        if name != WEIGHTS:
+            return ModelError(f"{self.folder / name}: this shard is missing, though the index lists it. Download it.")
+        return no_weights(str(self.folder), [path.name for path in self.folder.iterdir()])
+
+
+def no_weights(origin: str, files: list[str]) -> ModelError:
+    """The error for a checkpoint whose `files` include neither the weights nor their index."""
+    pickles = sorted(name for name in files if name.endswith(_PICKLE_SUFFIXES))
+    if pickles and not any(name.endswith(".safetensors") for name in files):
+        return ModelError(
+            f"{origin}: the weights are only in pickle format ({pickles[0]}), which can run code when read. "
+            "Use a safetensors copy; transformers' save_pretrained writes one."
+        )
+    return ModelError(f"{origin}: there is no {WEIGHTS} and no {WEIGHTS_INDEX}. Download the whole checkpoint.")
+
+
+def _read_safetensors(path: Path) -> dict[str, Tensor]:
+    """The library checks the file. The views are made here, because its arrays are copies and lack BF16."""
+    file = MappedFile(path)
+    start = 8 + int.from_bytes(file.data[:8], "little")
+    if file.data[8:9] == b"{" and start > len(file.data):
+        raise truncated(path, len(file.data), start)
+    try:
+        safe_open(path, "numpy")
+    except SafetensorError as error:
+        raise ModelError(f"{path}: the file is truncated or damaged ({error}). Download it again.") from error
+    tensors = {}
+    for name, entry in json.loads(file.data[8:start]).items():
+        if name == "__metadata__" or (entry["dtype"] in _INTEGER_TYPES and not name.endswith("weight")):
+            continue  # buffers such as position_ids
+        if entry["dtype"] not in _FLOAT_TYPES:
+            raise ModelError(f"{path}: {name} has the unsupported type {entry['dtype']}. {_USE_ORIGINAL}")
+        tensors[name] = file.tensor(
+            _FLOAT_TYPES[entry["dtype"]], tuple(entry["shape"]), start + entry["data_offsets"][0]
+        )
+    return tensors
