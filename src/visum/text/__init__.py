@@ -1,0 +1,1 @@
+"""Tokenizers, chat templates and stop strings. Nothing here knows a model family."""

@@ -1,0 +1,108 @@
+"""The steps around a BPE model, in tokenizer.json's own terms."""
+
+from typing import Any, NamedTuple
+
+from visum.text.spelling import SPACE
+
+Step = dict[str, Any]
+
+
+class Pipeline(NamedTuple):
+    normalizer: Step | None
+    pre_tokenizer: Step | None
+    decoder: Step | None
+
+    @property
+    def byte_level(self) -> bool:
+        return find_step(self.decoder, "ByteLevel") is not None
+
+    @property
+    def drops_space(self) -> bool:
+        """Whether decoding removes the space that encoding put in front."""
+        return find_step(self.decoder, "Strip") is not None
+
+    @property
+    def prepend_scheme(self) -> str | None:
+        """Metaspace's rule for the space in front: always, first or never."""
+        step = find_step(self.pre_tokenizer, "Metaspace")
+        if step is None:
+            return None
+        return str(step.get("prepend_scheme", "always" if step.get("add_prefix_space", True) else "never"))
+
+
+def steps(stage: Step | None) -> list[Step]:
+    """A stage's steps in order, with sequences flattened."""
+    if stage is None:
+        return []
+    if stage["type"] != "Sequence":
+        return [stage]
+    (children,) = (value for key, value in stage.items() if key != "type")
+    return [step for child in children for step in steps(child)]
+
+
+def find_step(stage: Step | None, kind: str) -> Step | None:
+    return next((step for step in steps(stage) if step["type"] == kind), None)
+
+
+def _byte_level(*, use_regex: bool) -> Step:
+    return {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": use_regex}
+
+
+def _split(pattern: str) -> list[Step]:
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    return [split, _byte_level(use_regex=False)]
+
+
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_GPT2 = [_byte_level(use_regex=True)]
+_SINGLE_DIGITS = [{"type": "Digits", "individual_digits": True}, *_GPT2]
+_THREE_DIGITS = _split(_WORDS + r"\p{N}{1,3}" + _REST)
+
+# By GGUF's names for them. Where two names share a split, the first is the one written.
+SPLITS = {
+    "gpt-2": _GPT2,
+    "granite-docling": _GPT2,
+    "smollm": _SINGLE_DIGITS,
+    "refact": _SINGLE_DIGITS,
+    "lfm2": _THREE_DIGITS,
+    "llama-bpe": _THREE_DIGITS,
+    "qwen2": _split(_WORDS + r"\p{N}" + _REST),
+}
+_THREE_DIGITS_RESPELT = _split(
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s"
+)
+
+
+def split_name(pre_tokenizer: Step | None) -> str | None:
+    """GGUF's name for a byte-level pre-tokenizer, if it has one."""
+    # Offsets do not affect the ids, and old files leave `use_regex` out.
+    found = [
+        {"use_regex": True, **step, "trim_offsets": True} if step["type"] == "ByteLevel" else step
+        for step in steps(pre_tokenizer)
+    ]
+    if found == _THREE_DIGITS_RESPELT:
+        found = _THREE_DIGITS
+    return next((name for name, split in SPLITS.items() if split == found), None)
+
+
+def byte_level_pipeline(split: str, *, nfc: bool) -> Pipeline:
+    pre_tokenizer = {"type": "Sequence", "pretokenizers": SPLITS[split]}
+    return Pipeline({"type": "NFC"} if nfc else None, pre_tokenizer, _byte_level(use_regex=True))
+
+
+def sentencepiece_pipeline(*, space_prefix: bool, prepend_scheme: str | None) -> Pipeline:
+    decoders: list[Step] = [_replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    normalizers = [_replace(" ", SPACE)]
+    if space_prefix:
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+        normalizers.insert(0, {"type": "Prepend", "prepend": SPACE})
+    decoder = {"type": "Sequence", "decoders": decoders}
+    if prepend_scheme is None:
+        return Pipeline({"type": "Sequence", "normalizers": normalizers}, None, decoder)
+    metaspace = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": prepend_scheme, "split": False}
+    return Pipeline(None, metaspace, decoder)
+
+
+def _replace(old: str, new: str) -> Step:
+    return {"type": "Replace", "pattern": {"String": old}, "content": new}
