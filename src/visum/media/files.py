@@ -1,0 +1,101 @@
+"""Open a picture or document given as a path or as bytes, and tell its format from its content."""
+
+import io
+import os
+import re
+from pathlib import Path
+from typing import BinaryIO
+
+from visum.errors import ImageError
+
+FileSource = str | os.PathLike[str] | bytes | bytearray | memoryview
+
+MAX_FILE_BYTES = 2 * 2**30
+MAX_PAGES = 10_000
+
+_SIGNATURES = {
+    "JPEG": rb"\xff\xd8\xff",
+    "PNG": rb"\x89PNG\r\n\x1a\n",
+    "WebP": rb"RIFF....WEBP",
+    "GIF": rb"GIF8[79]a",
+    "BMP": rb"BM.{12}.\0\0\0",
+    "TIFF": rb"II[*+]\0|MM\0[*+]",
+    # mif1 and msf1 name only the container; the list of brands that follows names the codec.
+    "AVIF": rb"....ftyp(avi[fs]|m[is]f1(....){1,8}avi[fs])",
+    "HEIC": rb"....ftyp(he[iv][cxms]|m[is]f1)",
+    "JPEG 2000": rb"\0\0\0\x0cjP  \r\n\x87\n|\xff\x4f\xff\x51",
+    "PNM": rb"P[1-6]\s",
+    "PDF": rb".*%PDF-\d",  # viewers allow other bytes before the header
+}
+
+
+def display_name(source: object, name: str | None) -> str:
+    """What messages call the source."""
+    if name is not None:
+        return name
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "the image"
+
+
+def open_file(source: FileSource, name: str) -> BinaryIO:
+    """A seekable stream of the source's bytes, which the caller closes."""
+    if isinstance(source, str | os.PathLike):
+        stream = _open_path(source, name)
+    elif isinstance(source, bytes | bytearray | memoryview):
+        stream = io.BytesIO(source if isinstance(source, bytes) else bytes(source))
+    else:
+        raise ImageError(
+            f"{name} is of type {type(source).__name__}. "
+            "Give a path or bytes; a single picture may also be a PIL image or a NumPy array."
+        )
+    if file_size(stream) > MAX_FILE_BYTES:
+        stream.close()
+        raise ImageError(f"{name} is larger than the limit of {MAX_FILE_BYTES:,} bytes. Split it or compress it.")
+    return stream
+
+
+def file_size(stream: BinaryIO) -> int:
+    return stream.seek(0, os.SEEK_END)
+
+
+def detect_format(stream: BinaryIO, name: str) -> str:
+    """The name of the stream's format. Leaves the stream at its start."""
+    stream.seek(0)
+    head = stream.read(1024)
+    stream.seek(0)
+    for file_format, signature in _SIGNATURES.items():
+        if re.match(signature, head, re.DOTALL):
+            return file_format
+    if not head:
+        raise ImageError(f"{name} is empty (0 bytes). Download or save it again.")
+    if b"<svg" in head and b"<html" not in head.lower():
+        raise ImageError(f"{name} is an SVG drawing, which has no pixels. Export it as PNG.")
+    if re.search(rb"<(!doctype html|html|head|body)\b", head, re.IGNORECASE):
+        raise ImageError(f"{name} is a web page (HTML), not a picture. Download the picture itself.")
+    raise ImageError(f"{name} is not in a format that visum reads. Convert it to one of {', '.join(_SIGNATURES)}.")
+
+
+def _open_path(path: str | os.PathLike[str], name: str) -> BinaryIO:
+    if isinstance(path, str) and re.match(r"https?://|data:[\w/+.-]*[;,]", path):
+        raise ImageError(f"{name[:100]} is a URL, not a file. Save the picture, then give its path or its bytes.")
+    try:
+        stream = Path(path).open("rb")  # noqa: SIM115
+        if stream.seekable():
+            return stream
+        with stream:
+            return _drain(stream)
+    except FileNotFoundError:
+        raise ImageError(f"{name} does not exist. Check the path.") from None
+    except IsADirectoryError:
+        raise ImageError(f"{name} is a folder. Name a file in it, or use `visum batch` for the whole folder.") from None
+    except PermissionError:
+        raise ImageError(f"{name} cannot be read: permission denied. Give this user read access to it.") from None
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise ImageError(f"{name[:300]} cannot be read ({cause}). Check the path.") from None
+
+
+def _drain(pipe: BinaryIO) -> BinaryIO:
+    content = io.BytesIO()
+    while content.tell() <= MAX_FILE_BYTES and (chunk := pipe.read(2**20)):
+        content.write(chunk)
+    return content

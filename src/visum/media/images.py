@@ -1,0 +1,84 @@
+"""Read a picture as the user sees it."""
+
+import struct
+import threading
+from importlib import import_module
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from visum.errors import ImageError
+from visum.media.files import FileSource, detect_format, display_name, open_file
+from visum.media.pixels import Pixels, check_size, decoding, from_array, from_pil
+
+ImageSource = FileSource | Image.Image | NDArray[Any]
+
+# Pillow's GIF reader applies its own limit of 89 megapixels while it parses the header.
+MAX_GIF_PIXELS = 80_000_000
+
+# Used directly: Image.open applies Pillow's process-wide size limit, and may import every plugin.
+_READERS = {
+    "JPEG": ("PIL.JpegImagePlugin", "JpegImageFile"),
+    "PNG": ("PIL.PngImagePlugin", "PngImageFile"),
+    "WebP": ("PIL.WebPImagePlugin", "WebPImageFile"),
+    "GIF": ("PIL.GifImagePlugin", "GifImageFile"),
+    "BMP": ("PIL.BmpImagePlugin", "BmpImageFile"),
+    "AVIF": ("PIL.AvifImagePlugin", "AvifImageFile"),
+    "HEIC": ("pi_heif.as_plugin", "HeifImageFile"),
+    "JPEG 2000": ("PIL.Jpeg2KImagePlugin", "Jpeg2KImageFile"),
+    "PNM": ("PIL.PpmImagePlugin", "PpmImageFile"),
+}
+
+# Two requests may hold the same PIL image, and Pillow's lazy loading is not thread-safe.
+_CALLERS_IMAGE_LOCK = threading.Lock()
+
+
+def read_image(source: ImageSource, name: str | None = None) -> Pixels:
+    """Upright [height, width, 3] RGB with transparency on white. `name` is what an ImageError calls the picture.
+
+    An array that already has this form is returned without a copy.
+    """
+    name = display_name(source, name)
+    if isinstance(source, np.ndarray):
+        return from_array(source, name)
+    if isinstance(source, Image.Image):
+        with _CALLERS_IMAGE_LOCK:
+            _check_loadable(source, name)
+            return from_pil(source, name)
+    with open_file(source, name) as stream:
+        return read_stream(stream, name)
+
+
+def read_stream(stream: BinaryIO, name: str) -> Pixels:
+    """Like read_image, for a file that is already open."""
+    file_format = detect_format(stream, name)
+    if file_format == "PDF":
+        raise ImageError(f"{name} is a PDF, which has pages. Turn them into pictures with visum.read_pages.")
+    if file_format == "TIFF":
+        from visum.media.tiff import TiffPages
+
+        pages = TiffPages(stream, name)
+        if pages.count > 1:
+            raise ImageError(f"{name} is a TIFF of {pages.count} pages. Turn them into pictures with visum.read_pages.")
+        return pages.read(0, name)
+
+    module, reader = _READERS[file_format]
+    open_image = getattr(import_module(module), reader)
+    with decoding(name):
+        if file_format == "GIF":
+            width, height = struct.unpack("<6xHH", stream.read(10))
+            check_size(max(width, 1), max(height, 1), name, MAX_GIF_PIXELS)
+            stream.seek(0)
+        image = open_image(stream)
+    return from_pil(image, name)
+
+
+def _check_loadable(image: Image.Image, name: str) -> None:
+    if not getattr(image, "tile", None):
+        return
+    if image.format == "EPS":
+        raise ImageError(f"{name} is PostScript, which is a program. Convert it to PNG or PDF.")
+    if getattr(image, "fp", None) is None:
+        raise ImageError(f"{name} was closed before its pixels were read. Call load() while it is open.")
