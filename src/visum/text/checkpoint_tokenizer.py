@@ -7,11 +7,12 @@ from visum.errors import ModelError
 from visum.text.files import read_object, read_text
 from visum.text.pipeline import Pipeline, byte_level_pipeline, find_step
 from visum.text.tokenizer import AddedToken, Tokenizer
-from visum.text.vocabulary import MergeVocabulary, Vocabulary
+from visum.text.vocabulary import MergeVocabulary, Vocabulary, collector_paused
 
 _BPE_OPTIONS = ("unk_token", "fuse_unk", "byte_fallback", "ignore_merges")
 
 
+@collector_paused()
 def from_checkpoint(folder: Path) -> Tokenizer:
     config = read_object(folder / "special_tokens_map.json") | read_object(folder / "tokenizer_config.json")
     try:

@@ -17,7 +17,7 @@ from visum.text.pipeline import (
 )
 from visum.text.spelling import is_byte_piece
 from visum.text.tokenizer import AddedToken, Tokenizer
-from visum.text.vocabulary import MergeVocabulary, ScoreVocabulary, Vocabulary
+from visum.text.vocabulary import MergeVocabulary, ScoreVocabulary, Vocabulary, collector_paused
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 _PREFIX = "tokenizer.ggml."
@@ -30,6 +30,7 @@ _PREPEND_SCHEME = "tokenizer.visum.prepend_scheme"
 _IGNORE_MERGES = "tokenizer.visum.ignore_merges"
 
 
+@collector_paused()
 def from_gguf(metadata: Mapping[str, Any], origin: str) -> Tokenizer:
     try:
         return _read(metadata, origin)
@@ -143,7 +144,7 @@ def _write_byte_level(pipeline: Pipeline, model: dict[str, Any]) -> dict[str, An
     normalizers = [step["type"] for step in steps(pipeline.normalizer)]
     if split is None or normalizers not in ([], ["NFC"]):
         raise _unwritable()
-    metadata = {
+    metadata: dict[str, Any] = {
         _PREFIX + "model": "gpt2",
         _PREFIX + "pre": split,
         _PREFIX + "merges": list(map(" ".join, model["merges"])),

@@ -77,8 +77,8 @@ class ChatTemplate:
 
 
 def read_template(folder: Path) -> ChatTemplate | None:
-    """The checkpoint's template. The processor's comes before the tokenizer's, which may know nothing of images."""
-    for name in ("chat_template.jinja", "chat_template.json", "processor_config.json", "tokenizer_config.json"):
+    """The template that transformers' processor would use, else the tokenizer's, which may know nothing of images."""
+    for name in ("processor_config.json", "chat_template.json", "chat_template.jinja", "tokenizer_config.json"):
         path = folder / name
         if not path.exists():
             continue

@@ -1,15 +1,29 @@
 """Cuts ordinary text into vocabulary entries: by a list of merges, or by SentencePiece's scores."""
 
 import copy
+import gc
 import heapq
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import tokenizers
 
 from visum.text.pipeline import Pipeline, find_step
 from visum.text.spelling import SPACE
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Loading makes a short-lived container for each merge, and scanning those for cycles takes a fifth of the time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Vocabulary(Protocol):
@@ -43,7 +57,9 @@ class MergeVocabulary:
                 later = copy.deepcopy(pipeline)
                 (find_step(later.pre_tokenizer, "Metaspace") or {})["prepend_scheme"] = "never"
                 self._later = _assemble(later, model)
-        except Exception as error:  # the library has no narrower type
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # a bad merge raises a bare Exception, or a Rust panic that is not even one
             raise ValueError(str(error)) from error
 
     def id_of(self, piece: str) -> int | None:
@@ -61,7 +77,7 @@ class MergeVocabulary:
         return dict(json.loads(self._first.to_str())["model"])
 
 
-def _pairs(merges: Sequence[Any]) -> list[tuple[str, ...]]:
+def _pairs(merges: Sequence[Any]) -> list[Any]:
     """Merges come as "left right" or as ["left", "right"]."""
     if not merges or not isinstance(merges[0], str):
         return list(map(tuple, merges))

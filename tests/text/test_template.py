@@ -1,0 +1,87 @@
+import json
+from datetime import datetime
+
+import pytest
+
+from visum.errors import ModelError, RequestError
+from visum.text.template import ChatTemplate, read_template
+
+MESSAGES = [{"role": "user", "content": "é <b>"}, {"role": "assistant", "content": "yes"}]
+
+
+def render(source, **options):
+    return ChatTemplate(source, "model.gguf").render(MESSAGES, bos_token="<s>", eos_token="</s>", **options)
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("{{ bos_token }}\n  {% for m in messages %}\n{{ m.role }}\n  {% break %}\n{% endfor %}\n", "<s>\nuser\n"),
+        ("{{ messages[0] | tojson }}", '{"role": "user", "content": "é <b>"}'),
+        ("{% for m in messages %}{% generation %}{{ loop.index }}{% endgeneration %}{% endfor %}", "12"),
+        ("{{ '-' * 3 + eos_token }}{{ 2 ** 5 * 2 + 1 }}{{ range(3) | list }}", "---</s>65[0, 1, 2]"),
+        ("{{ tools is none }} {{ add_generation_prompt }}", "True True"),
+    ],
+)
+def test_renders_with_the_settings_of_transformers(source, expected):
+    assert render(source) == expected
+
+
+def test_generation_prompt_and_date():
+    assert render("{{ add_generation_prompt }}", add_generation_prompt=False) == "False"
+    assert datetime.now().year <= int(render("{{ strftime_now('%Y') }}")) <= datetime.now().year
+
+
+def test_a_refusal_is_the_requests_fault():
+    with pytest.raises(RequestError, match="roles must alternate"):
+        render("{{ raise_exception('roles must alternate') }}")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for m in messages %}",
+        "{{ 1 + 'a' }}",
+        "{{ missing.role }}",
+        "{% include 'other' %}",
+        "{{ messages.append(1) }}",
+        "{{ range(10 ** 9) | list }}",
+        "{{ 'a' * 10 ** 10 }}",
+        "{{ 9 ** (9 ** 9) }}",
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% set line = 'a' * 10000 %}{% for a in range(99999) %}{{ line }}{% endfor %}",
+        "{% set n = namespace(s='a') %}{% for a in range(40) %}{% set n.s = n.s + n.s %}{% endfor %}",
+        "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}",
+    ],
+)
+def test_broken_and_runaway_templates(source):
+    with pytest.raises(ModelError, match=r"model\.gguf"):
+        render(source)
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("{% for p in m.content %}{{ p.text if p.type == 'text' else '<image>' }}{% endfor %}", True),
+        ("{% for p in m.content %}{{ p.text }}{% endfor %}", False),
+        ("{{ m.content }}", False),
+        ("{{ m.content | tojson }}", False),
+        ("{{ 'user: ' + m.content }}", False),
+        ("{{ raise_exception('strings only') }}", False),
+    ],
+)
+def test_takes_parts(body, expected):
+    assert ChatTemplate("{% for m in messages %}" + body + "{% endfor %}", "t").takes_parts is expected
+
+
+def test_files_are_read_in_the_order_of_transformers(tmp_path):
+    assert read_template(tmp_path) is None
+    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "tokenizer"}]
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
+    (tmp_path / "processor_config.json").write_text("{}")
+    assert read_template(tmp_path).source == "tokenizer"
+    (tmp_path / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfa\r\nb")
+    assert read_template(tmp_path).source == "a\nb"
+    for name in "chat_template.json", "processor_config.json":
+        (tmp_path / name).write_text(json.dumps({"chat_template": name}))
+        assert read_template(tmp_path).source == name
