@@ -11,7 +11,7 @@ from visum.ops.weight_types import WEIGHT_TYPES, WeightType
 
 MAGIC = b"GGUF"
 MAX_HEADER_BYTES = 128 << 20  # the largest vocabularies take about 15 MB
-MAX_ARRAY_ITEMS = 1 << 22
+MAX_ARRAY_ITEMS = 1 << 22  # in all arrays together
 MAX_ENTRIES = 1 << 16  # of metadata, and of tensors
 MAX_NESTING = 8
 MAX_DIMENSIONS = 4
@@ -30,6 +30,7 @@ class HeaderReader:
         self._file = file
         self._end = min(len(file.data), MAX_HEADER_BYTES)
         self._position = 0
+        self._items_left = MAX_ARRAY_ITEMS
         self._check_format()
         self._tensor_count = self._count("tensors", MAX_ENTRIES, item_bytes=24)
         self._metadata_count = self._count("metadata entries", MAX_ENTRIES, item_bytes=13)
@@ -100,10 +101,12 @@ class HeaderReader:
             raise self._damaged(f"a metadata value has the unknown type {kind}")
         if depth == MAX_NESTING:
             raise self._damaged(f"arrays are nested more than {MAX_NESTING} deep")
-        return [
-            self._values(self._integer("I"), self._count("array items", MAX_ARRAY_ITEMS, item_bytes=1), depth + 1)
-            for _ in range(count)
-        ]
+        return [self._array(depth + 1) for _ in range(count)]
+
+    def _array(self, depth: int) -> list[Any]:
+        kind, count = self._integer("I"), self._count("more array items", self._items_left, item_bytes=1)
+        self._items_left -= count
+        return self._values(kind, count, depth)
 
     def _strings(self, count: int) -> list[str]:
         """A vocabulary takes this loop some 300,000 times, so it calls no method of ours."""

@@ -41,6 +41,8 @@ class HubModel:
             snapshot = cached_snapshot(self.repo)
             if snapshot and (model := self._whole(snapshot, snapshot.present)):
                 return model
+            if snapshot and self.gguf_only and CONFIG in snapshot.present and not _gguf_models(snapshot.listed):
+                raise self._no_pair(snapshot.listed) from None
             raise
         if self._is_checkpoint(files):
             if WEIGHTS not in files and WEIGHTS_INDEX not in files:

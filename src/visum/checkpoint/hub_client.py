@@ -48,7 +48,7 @@ def download(repo: str, names: list[str], progress: bool) -> Path:
 @contextmanager
 def _calling_hub(repo: str) -> Iterator[None]:
     verbosity = logging.get_verbosity()
-    logging.set_verbosity(logging.ERROR)
+    logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     try:
         yield
     except errors.GatedRepoError as error:

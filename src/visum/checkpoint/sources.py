@@ -82,9 +82,8 @@ def _local(path: Path) -> Checkpoint | GgufPaths:
 
 def _holds_checkpoint(folder: Path) -> bool:
     """GGUF repositories often carry a config.json too."""
-    if any(folder.glob("*.safetensors")):
-        return (folder / CONFIG).is_file() or not any(map(is_gguf, folder.iterdir()))
-    return (folder / CONFIG).is_file() and not any(map(is_gguf, folder.iterdir()))
+    signs = [(folder / CONFIG).is_file(), any(folder.glob("*.safetensors"))]
+    return all(signs) or (any(signs) and not any(map(is_gguf, folder.iterdir())))
 
 
 def _checkpoint(folder: Path) -> Checkpoint:
