@@ -1,0 +1,44 @@
+cmake_minimum_required(VERSION 3.20)
+project(visum_kernels LANGUAGES CXX)
+
+set(VISUM_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR MSVC)
+  message(FATAL_ERROR "visum's kernels use GCC's vector extensions. Build them with g++ or clang++.")
+endif()
+find_package(Threads REQUIRED)
+
+set(SOURCES attention.cpp cached_attention.cpp ceilings.cpp cpu_features.cpp executor.cpp linear.cpp pack.cpp pool.cpp
+            resize.cpp rows.cpp)
+
+# Each instruction set gets a library of its own, so that the linker cannot share an inline function between two.
+function(add_kernels name)
+  add_library(visum_${name} MODULE ${SOURCES})
+  set_target_properties(visum_${name} PROPERTIES PREFIX "" SUFFIX ".so" CXX_VISIBILITY_PRESET hidden)
+  target_compile_features(visum_${name} PRIVATE cxx_std_20)
+  # Products are fused only where the source says so: a row's result must not depend on which tile computed it.
+  target_compile_options(visum_${name} PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi ${ARGN})
+  target_link_libraries(visum_${name} PRIVATE Threads::Threads)
+  if(VISUM_SANITIZE)
+    target_compile_options(visum_${name} PRIVATE -fsanitize=${VISUM_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
+    target_compile_definitions(visum_${name} PRIVATE VISUM_NO_UNROLL)
+    target_link_options(visum_${name} PRIVATE -fsanitize=${VISUM_SANITIZE})
+  endif()
+  install(TARGETS visum_${name} DESTINATION visum/backends/cpu)
+endfunction()
+
+set(TARGET_CPU "${CMAKE_SYSTEM_PROCESSOR}")
+if(CMAKE_OSX_ARCHITECTURES)
+  set(TARGET_CPU "${CMAKE_OSX_ARCHITECTURES}")
+endif()
+
+add_kernels(portable)
+if(TARGET_CPU MATCHES "^(x86_64|AMD64|amd64)$")
+  set(AVX2 -mavx2 -mfma -mf16c)
+  add_kernels(avx2 -DVISUM_AVX2 ${AVX2})
+  add_kernels(avx512 -DVISUM_AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+elseif(TARGET_CPU MATCHES "^(aarch64|arm64|ARM64)$")
+  add_kernels(neon -DVISUM_NEON -march=armv8.2-a+dotprod)
+endif()

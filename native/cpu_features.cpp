@@ -1,0 +1,31 @@
+// Which builds this CPU can run. Python asks the portable build.
+#include "api.h"
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(_WIN32)
+#include <windows.h>
+#endif
+
+namespace visum {
+
+const char* visum_instruction_sets() {
+#if defined(__x86_64__)
+    // These also check that the system saves the wide registers. Every CPU with AVX2 and FMA has F16C.
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return "portable";
+    const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+                        __builtin_cpu_supports("avx512vnni");
+    return avx512 ? "portable avx2 avx512" : "portable avx2";
+#elif defined(__aarch64__) && defined(__linux__)
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? "portable neon" : "portable";
+#elif defined(__aarch64__) && defined(_WIN32)
+    return IsProcessorFeaturePresent(PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE) ? "portable neon" : "portable";
+#elif defined(__aarch64__) && defined(__APPLE__)
+    return "portable neon";  // every ARM Mac has the dot-product extension
+#else
+    return "portable";
+#endif
+}
+
+}  // namespace visum

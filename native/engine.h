@@ -1,0 +1,118 @@
+// What a kernel works with: values, threads and scratch memory.
+#pragma once
+#include <memory>
+#include <new>
+
+#include "api.h"
+#include "pool.h"
+
+namespace visum {
+
+// Aligned memory that only grows. Growing loses the contents.
+struct Workspace {
+    uint8_t* reserve(int64_t bytes) {
+        if (bytes > size) {
+            release();
+            memory.reset(new uint8_t[size_t(bytes) + 64]);
+            size = bytes;
+        }
+        return data();
+    }
+
+    void release() { memory.reset(), size = 0; }
+    uint8_t* data() const { return memory.get() + (-reinterpret_cast<uintptr_t>(memory.get()) & 63); }
+
+    std::unique_ptr<uint8_t[]> memory;
+    int64_t size = 0;
+};
+
+struct Engine {
+    Engine(int threads, bool exact) : exact(exact), pool(threads), scratch(size_t(threads)) {}
+
+    // Runs body(task, scratch) on the pool, where each thread has `scratch_bytes` to itself. See Pool::run.
+    template <class Body>
+    int share(int first, int count, int64_t scratch_bytes, Clock::time_point deadline, const Body& body) {
+        for (Workspace& own : scratch) own.reserve(scratch_bytes);
+        const auto with_scratch = [&](int task, int thread) { body(task, scratch[size_t(thread)].data()); };
+        const auto trampoline = [](const void* closure, int task, int thread) {
+            (*static_cast<decltype(&with_scratch)>(closure))(task, thread);
+        };
+        return pool.run(trampoline, &with_scratch, first, count, deadline);
+    }
+
+    const bool exact;
+    Pool pool;
+    std::vector<Workspace> scratch;
+    std::mutex in_use;
+};
+
+// One visit to one op. A kernel is a series of phases, each a `parallel` call. A paused op is simply visited again,
+// and the tasks that are done are skipped, so a kernel must change nothing outside its tasks.
+class Run {
+  public:
+    Run(Engine& engine, Workspace& workspace, const Call& call, Cursor& cursor, Clock::time_point deadline)
+        : call(call), exact(engine.exact), engine_(engine), workspace_(workspace), cursor_(cursor), deadline_(deadline) {}
+
+    const Value& value(int index) const { return call.values[index]; }
+    int threads() const { return engine_.pool.threads(); }
+    bool paused() const { return paused_; }
+
+    // Memory that the op's phases share. Ask once, before the first phase.
+    uint8_t* shared(int64_t bytes) { return workspace_.reserve(bytes); }
+
+    template <class Body>
+    void parallel(int64_t tasks, int64_t scratch_bytes, const Body& body) {
+        if (paused_ || phase_++ < cursor_.phase) return;
+        const int next = engine_.share(cursor_.task, int(tasks), scratch_bytes, deadline_, body);
+        paused_ = next < tasks;
+        cursor_ = paused_ ? Cursor{cursor_.op, cursor_.phase, next, int(tasks)} : Cursor{cursor_.op, phase_, 0, 0};
+    }
+
+    // A phase with body(row, scratch) for each row, in tasks big enough to be worth handing over.
+    template <class Body>
+    void each_row(int64_t rows, int64_t width, int64_t scratch_bytes, const Body& body) {
+        const int64_t per_task = 1 + 16384 / width;
+        parallel((rows + per_task - 1) / per_task, scratch_bytes, [&](int task, uint8_t* scratch) {
+            for (int64_t row = task * per_task; row < rows && row < (task + 1) * per_task; row++) body(row, scratch);
+        });
+    }
+
+    const Call& call;
+    const bool exact;
+
+  private:
+    Engine& engine_;
+    Workspace& workspace_;
+    Cursor& cursor_;
+    const Clock::time_point deadline_;
+    int phase_ = 0;
+    bool paused_ = false;
+};
+
+struct BadIndex {};
+
+// Runs the body of an entry point, and turns what it throws into a status.
+template <class Body>
+Status guarded(const Body& body) {
+    try {
+        return body();
+    } catch (const std::bad_alloc&) {
+        return OUT_OF_MEMORY;
+    } catch (const BadIndex&) {
+        return BAD_INDEX;
+    } catch (...) {
+        return SYSTEM_ERROR;
+    }
+}
+
+void embed(Run& run, const Op& op);
+void norm(Run& run, const Op& op);
+void linear(Run& run, const Op& op);
+void attention(Run& run, const Op& op);
+void cached_attention(Run& run, const Op& op);
+void short_conv(Run& run, const Op& op);
+void gather(Run& run, const Op& op);
+void interpolate(Run& run, const Op& op);
+void rank(Run& run, const Op& op);
+
+}  // namespace visum

@@ -1,0 +1,70 @@
+// Any little-endian CPU: four lanes, in whatever the compiler makes of them.
+#pragma once
+
+namespace visum {
+
+constexpr int TILE_VECTORS = 2, BYTE_TILE_ROWS = 4;
+constexpr int BYTE_BIAS = 0;
+
+using Words = int16_t __attribute__((vector_size(4 * LANES)));
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+
+INLINE Ints round_to_int(Floats value) {
+    const Floats shifter = splat(0x1.8p23f);  // adding it leaves the nearest integer in the low bits
+    return Ints(Bits(value + shifter) - Bits(shifter));
+}
+
+template <class Narrow>
+INLINE Ints load_narrow(const void* from) {
+    typedef Narrow Vector __attribute__((vector_size(sizeof(Narrow) * LANES)));
+    return __builtin_convertvector(load<Vector>(from), Ints);
+}
+
+template <class Narrow>
+INLINE void store_narrow(void* to, Ints value) {
+    typedef Narrow Vector __attribute__((vector_size(sizeof(Narrow) * LANES)));
+    store(to, __builtin_convertvector(value, Vector));
+}
+
+INLINE Ints load_words(const void* from) { return load_narrow<uint16_t>(from); }
+INLINE Ints load_bytes(const void* from) { return load_narrow<uint8_t>(from); }
+INLINE Ints load_signed_bytes(const void* from) { return load_narrow<int8_t>(from); }
+INLINE void store_words(void* to, Ints value) { store_narrow<uint16_t>(to, value); }
+INLINE void store_bytes(void* to, Ints value) { store_narrow<uint8_t>(to, value); }
+
+// A half's fields, moved to a float's places, are its value times 2^-112.
+INLINE Floats load_halves(const void* from) {
+    const Bits half = Bits(load_words(from)), magnitude = (half & 0x7fffu) << 13;
+    const Bits not_finite = Bits(magnitude >= 0x0f800000u) & 0x7f800000u;
+    return Floats(Bits(Floats(magnitude) * 0x1p112f) | not_finite | (half & 0x8000u) << 16);
+}
+
+INLINE void store_halves(void* to, Floats value) {
+    const Bits scaled = Bits(abs(value) * 0x1p-112f), rounded = (scaled + 0xfffu + (scaled >> 13 & 1u)) >> 13;
+    store_words(to, Ints(rounded | (Bits(value) >> 16 & 0x8000u)));
+}
+
+INLINE Ints lookup(const uint8_t* table, Ints indexes) {
+    uint8_t bytes[4 * LANES];
+    store(bytes, indexes);
+    for (uint8_t& byte : bytes) byte = table[byte];
+    return load<Ints>(bytes);
+}
+
+INLINE Ints low_words(Ints pairs) { return Ints(Bits(pairs) << 16) >> 16; }
+INLINE Words low_bytes(Ints quads) { return Words(Bits(quads) << 8 & 0xff00ff00u) >> 8; }
+INLINE Ints widen_sums(Ints sums) { return low_words(sums) + (sums >> 16); }
+
+INLINE Ints dot_words(Ints sums, Ints a, Ints b) { return sums + low_words(a) * low_words(b) + (a >> 16) * (b >> 16); }
+
+template <int LARGEST>
+INLINE Ints dot_bytes(Ints sums, Ints weights, Ints inputs) {
+    const Words pairs = low_bytes(weights) * low_bytes(inputs) + (Words(weights) >> 8) * (Words(inputs) >> 8);
+    return sums + widen_sums(Ints(pairs));
+}
+
+constexpr int narrow_steps(int) { return 0; }
+
+}  // namespace visum

@@ -1,0 +1,57 @@
+"""Choosing back ends, and the one among them that runs each stage."""
+
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from visum.errors import BackendError
+from visum.ops.backend import Backend, HostBackend, Precision
+from visum.ops.program import Program
+
+BACKEND_NAMES = ("auto", "cpu", "numpy", "torch")
+
+
+@dataclass(frozen=True)
+class Backends:
+    """Back ends in order of preference."""
+
+    chain: Sequence[Backend]
+
+    @property
+    def host(self) -> HostBackend:
+        return next(backend for backend in self.chain if isinstance(backend, HostBackend))
+
+    def choose(self, program: Program) -> Backend:
+        """The first back end that runs every op of the program as it is."""
+        reasons = []
+        for backend in self.chain:
+            lack = next(filter(None, map(backend.declines, program.ops)), None)
+            if lack is None:
+                return backend
+            reasons.append(f"{backend.name} lacks {lack}")
+        raise BackendError(f"no back end can run this model: {'; '.join(reasons)}.")
+
+
+def open_backends(name: str, precision: Precision, threads: int | None, device: str | None) -> Backends:
+    from visum.backends.numpy import NumpyBackend
+
+    if name not in BACKEND_NAMES:
+        raise BackendError(f"there is no back end {name!r}. Choose from {', '.join(BACKEND_NAMES)}.")
+    if device not in (None, "cpu") and name in ("cpu", "numpy"):
+        raise BackendError(f"the {name} back end cannot run on device {device!r}. Use the torch back end.")
+    if name == "numpy":
+        return Backends([NumpyBackend()])
+
+    from visum.backends.cpu import CpuBackend
+    from visum.backends.gpu_probe import gpu_likely
+
+    chain: list[Backend] = [CpuBackend(precision, threads), NumpyBackend()]
+    required = name == "torch" or device not in (None, "cpu")
+    if required and importlib.util.find_spec("torch") is None:
+        raise BackendError("the torch back end needs PyTorch. Install visum with its gpu extra: pip install '.[gpu]'")
+    if required or (name == "auto" and device is None and gpu_likely()):
+        from visum.backends.torch import TorchBackend, find_gpu
+
+        if required or find_gpu():
+            chain.insert(0, TorchBackend(precision, threads, device or find_gpu() or "cpu"))
+    return Backends(chain)

@@ -1,0 +1,32 @@
+"""The native thread pool, and memory that the kernels can use."""
+
+import os
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+from visum.backends.cpu import abi
+from visum.errors import BackendError
+from visum.ops.tensor import Bytes
+
+
+def aligned(size: int, make: Callable[..., Bytes] = np.empty) -> Bytes:
+    """Bytes that start on a cache line. NumPy asks for huge pages when there are many."""
+    memory = make(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size]
+
+
+class Engine:
+    def __init__(self, instruction_set: str, threads: int, exact: bool) -> None:
+        self.library = abi.open_library(instruction_set)
+        self.handle = self.library.visum_engine_open(threads, exact)
+        if not self.handle:
+            raise BackendError(f"the system would not start {threads} threads. Ask for fewer with -t.")
+        weakref.finalize(self, _close, self.library.visum_engine_close, self.handle, os.getpid()).atexit = False
+
+
+def _close(close: Callable[[int], None], handle: int, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child has none of the threads to wait for
+        close(handle)

@@ -1,0 +1,1 @@
+"""One vision tower and one decoder, with options, recorded as programs."""

@@ -1,0 +1,88 @@
+"""What a back end provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from visum.ops.program import Op, Program
+from visum.ops.state import SequenceState, Span
+from visum.ops.tensor import Bytes, Floats, Ints
+
+Precision = Literal["exact", "fast"]
+Result = TypeVar("Result")
+
+# Long work is a generator. It yields the share that is done, several times a second, and returns its result. Between
+# yields the caller can show progress, serve other requests or drop the work.
+Work: TypeAlias = Generator[float, None, Result]
+
+GRID_ROWS = "grid"  # the row count of values that have one row per cell of `Call.grid`
+
+
+def complete(work: Work[Result]) -> Result:
+    try:
+        while True:
+            next(work)
+    except StopIteration as finished:
+        result: Result = finished.value
+        return result
+
+
+@dataclass(frozen=True)
+class Call:
+    """The run-time values of one replay."""
+
+    inputs: Mapping[str, Floats | Ints] = field(default_factory=dict)  # each [rows, width] and C-contiguous
+    views: Sequence[int] = ()  # the number of rows in each view, for Attention
+    spans: Sequence[Span] = ()  # for CachedAttention and ShortConv; their states have room for them
+    grid: tuple[int, int] = (0, 0)  # rows and columns, for Interpolate
+
+    def row_counts(self, program: Program) -> dict[str, int]:
+        counts = {value.rows: len(self.inputs[name]) for name, value in program.inputs.items()}
+        return counts | {GRID_ROWS: self.grid[0] * self.grid[1]}
+
+
+@dataclass(frozen=True)
+class Taps:
+    """An 8-bit filter along one axis: `out[i] = clip((weights[i] . in[starts[i]:] + half) >> shift)`."""
+
+    starts: Ints  # [outputs]; no window reaches past the input's end
+    weights: NDArray[np.int16]  # [outputs, taps]
+    shift: int
+
+
+class Executable(ABC):
+    """A program with its weights in place. Starting a run abandons any earlier one that is unfinished."""
+
+    @abstractmethod
+    def run(self, call: Call) -> Work[dict[str, Floats]]:
+        """Compute the program's outputs, as arrays that the caller owns."""
+
+    @abstractmethod
+    def new_state(self) -> SequenceState:
+        """An empty sequence for this program's spans."""
+
+
+class Backend(ABC):
+    name: str  # the back end, then what it runs on: "cpu/avx2"
+    patches_per_call = 1024  # views share an encoder call up to this many patches
+    rows_per_step = 512  # a prompt is read in chunks of this many rows
+
+    @abstractmethod
+    def declines(self, op: Op) -> str | None:
+        """What the op needs that this back end lacks, or None. It never runs something similar instead."""
+
+    @abstractmethod
+    def compile(self, program: Program) -> Executable:
+        """Load the weights of a program, none of whose ops is declined."""
+
+
+class HostBackend(Backend):
+    """A back end that works in main memory, and so also prepares pictures."""
+
+    @abstractmethod
+    def resample(self, pixels: Bytes, taps: Taps, axis: int) -> Bytes:
+        """Filter [height, width, 3] pixels along axis 0 or 1. Safe from any thread."""
