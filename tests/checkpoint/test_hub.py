@@ -204,9 +204,10 @@ def test_gated_unreachable_and_offline(hub, monkeypatch):
     hub.gated = True
     with pytest.raises(ModelError, match=r"gated.*HF_TOKEN"):
         open_model("user/Tiny")
-    hub.online = False
+    hub.online, hub.requests = False, 0
     with pytest.raises(ModelError, match=r"could not be reached \(no route\)"):
         open_model("user/Tiny")
+    assert hub.requests == 1
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(ModelError, match="HF_HUB_OFFLINE forbids"):
         open_model("user/Tiny")

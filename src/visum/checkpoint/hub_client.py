@@ -1,4 +1,4 @@
-"""The two network calls to the hub, with its failures put into words. Imported only when a download is needed."""
+"""The network calls to the hub, with its failures put into words. Imported only when a download is needed."""
 
 import errno
 import glob
@@ -15,6 +15,8 @@ from huggingface_hub.utils.tqdm import tqdm
 from visum.checkpoint.hub_cache import cache_folder
 from visum.errors import ModelError
 
+_FIRST_ANSWER_SECONDS = 30
+
 # The base class of the HTTP library's errors. Which library that is depends on huggingface_hub's version.
 _HttpError: type[Exception] = next(base for base in errors.HfHubHTTPError.__mro__ if base.__name__ == "HTTPError")
 
@@ -30,6 +32,8 @@ class _NoBar(tqdm):
 
 def list_files(repo: str) -> list[str]:
     with _calling_hub(repo):
+        # This call fails at once when there is no network, where the listing would retry for over 20 s.
+        huggingface_hub.model_info(repo, timeout=_FIRST_ANSWER_SECONDS)
         return sorted(huggingface_hub.list_repo_files(repo))
 
 
