@@ -102,7 +102,11 @@ def _embed_patches(program: Program, tower: TowerConfig, weights: Weights) -> Va
     # The class token is a blank patch whose position row carries the class vector, so such towers have no bias.
     biases = () if tower.class_token else (weights.get("v.patch_embd.bias", tower.width),)
     embed = Linear(
-        Value("patches", tower.width), patches, (kernel.reshape(tower.width, patches.width),), biases, residual=positions
+        Value("patches", tower.width),
+        patches,
+        (kernel.reshape(tower.width, patches.width),),
+        biases,
+        residual=positions,
     )
     x = program.add(embed)
     if tower.pre_norm:
@@ -131,6 +135,8 @@ def _project(program: Program, projector: ProjectorConfig, weights: Weights, x: 
     norm = None if projector.norm_eps is None else weights.layer_norm("mm.input_norm", x.width, projector.norm_eps)
     *inner, last = projector.layers
     for name in inner:
-        x = weights.linear(program, x, {name: None}, biased=projector.biased, norm=norm, activation=projector.activation)
+        x = weights.linear(
+            program, x, {name: None}, biased=projector.biased, norm=norm, activation=projector.activation
+        )
         norm = None
     return weights.linear(program, x, {last: out_width}, biased=projector.biased, norm=norm)

@@ -79,7 +79,9 @@ def _attend(
     head_norms = [weights.rms_norm(f"{name}.attn_{part}_norm", size, config.eps) for part in "qk" if config.head_norms]
     scale = size**-0.5 if config.attention_scale is None else config.attention_scale
     out = Value(x.rows, config.heads * size)
-    return program.add(CachedAttention(out, qkv, rotation, index, config.heads, config.kv_heads, size, scale, *head_norms))
+    return program.add(
+        CachedAttention(out, qkv, rotation, index, config.heads, config.kv_heads, size, scale, *head_norms)
+    )
 
 
 def _convolve(program: Program, config: DecoderConfig, weights: Weights, name: str, x: Value, index: int) -> Value:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
+from PIL import Image
 
 from visum.ops.backend import HostBackend, Taps
 from visum.ops.tensor import Bytes
@@ -41,9 +42,21 @@ def filter_taps(inputs: int, outputs: int, name: Filter) -> Taps:
     return Taps(starts, np.trunc(weights * 2**shift + np.copysign(0.5, weights)).astype(np.int16), shift)
 
 
-def resize(pixels: Bytes, size: Size, name: Filter, backend: HostBackend) -> Bytes:
-    """Stretch [height, width, 3] pixels. The horizontal pass is rounded to 8 bits before the vertical one."""
-    for axis, outputs in zip((1, 0), size, strict=True):
-        if pixels.shape[axis] != outputs:
-            pixels = backend.resample(pixels, filter_taps(pixels.shape[axis], outputs, name), axis)
+def resize(pixels: Bytes, size: Size, name: Filter, backend: HostBackend, crop: Size | None = None) -> Bytes:
+    """Stretch [height, width, 3] pixels. The horizontal pass is rounded to 8 bits before the vertical one.
+
+    With `crop`, only the centre of that size is computed.
+    """
+    for axis, outputs, kept in zip((1, 0), size, crop or size, strict=True):
+        centre = slice((outputs - kept) // 2, (outputs + kept) // 2)
+        if pixels.shape[axis] == outputs:
+            pixels = pixels[:, centre] if axis else pixels[centre]
+        else:
+            taps = filter_taps(pixels.shape[axis], outputs, name)
+            pixels = backend.resample(pixels, Taps(taps.starts[centre], taps.weights[centre], taps.shift), axis)
     return pixels
+
+
+def resize_with_pillow(pixels: Bytes, size: Size, name: Filter) -> Bytes:
+    """For the families whose reference calls Pillow, which rounds a little differently."""
+    return np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling[name.upper()]))

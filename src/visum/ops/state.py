@@ -68,14 +68,14 @@ class SequenceState(ABC):
 
     def rewind(self, length: int) -> None:
         self._marks = {mark: conv for mark, conv in self._marks.items() if mark <= length}
-        if self.shape.conv[0] and length != self.length:
+        if self.shape.conv[0]:
             self.conv = self._marks[length]
         self.length = length
 
     def fork(self, length: int) -> Self:
         """An independent copy of the first `length` positions."""
         twin = self._copy_keys(length)
-        twin.length, twin.conv, twin._marks = self.length, self.conv, self._marks
+        twin._marks = self._marks
         twin.rewind(length)
         return twin
 

@@ -103,7 +103,9 @@ def chosen_instruction_set() -> str:
     available = instruction_sets()
     chosen = os.environ.get("VISUM_ISA", "").lower() or available[-1]
     if chosen not in available:
-        raise BackendError(f"VISUM_ISA is {chosen!r}, and this CPU runs {', '.join(available)}. Choose one, or unset it.")
+        raise BackendError(
+            f"VISUM_ISA is {chosen!r}, and this CPU runs {', '.join(available)}. Choose one, or unset it."
+        )
     return chosen
 
 

@@ -1,0 +1,1 @@
+"""The public API, which `visum` exports and every front end calls."""

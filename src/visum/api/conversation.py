@@ -1,0 +1,63 @@
+"""Several turns with one model."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Unpack
+
+from visum.api.stream import Progress, Stream
+from visum.engine.caches import Caches
+from visum.engine.messages import Content, Message, as_list
+from visum.engine.options import Options
+from visum.engine.results import Answer
+from visum.media.images import ImageSource, read_image
+
+
+class Conversation:
+    """Made by `Model.chat`. It keeps its own state and encoded pictures, so a turn computes only what is new.
+
+    A turn joins `messages` once its answer has been read to the end. One that fails or is stopped leaves no trace.
+    """
+
+    def __init__(self, start: Callable[..., Stream], system: str | None) -> None:
+        self._start, self._system = start, system
+        self.messages: list[Message] = []
+        self._caches = Caches(math.inf)
+
+    def ask(
+        self,
+        prompt: Content,
+        images: ImageSource | Sequence[ImageSource] = (),
+        *,
+        progress: Progress | None = None,
+        **options: Unpack[Options],
+    ) -> Answer:
+        return self.stream(prompt, images, progress=progress, **options).result()
+
+    def stream(
+        self,
+        prompt: Content,
+        images: ImageSource | Sequence[ImageSource] = (),
+        *,
+        progress: Progress | None = None,
+        **options: Unpack[Options],
+    ) -> Stream:
+        parts = [part if isinstance(part, str) else _kept(part) for part in as_list(prompt)]
+        turn = Message("user", [*map(_kept, as_list(images)), *parts])
+
+        def remember(answer: Answer) -> None:
+            # A template writes its own space before an earlier answer, where the model wrote one too.
+            self.messages += [turn, Message("assistant", answer.text.removeprefix(" "))]
+
+        return self._start([*self.messages, turn], (), self._system, False, progress, options, self._caches, remember)
+
+    def clear(self) -> None:
+        """Forget every turn. The system message stays."""
+        self.messages = []
+        self._caches = Caches(math.inf)
+
+
+def _kept(image: ImageSource) -> ImageSource:
+    """The pixels as they are now: the file or array may change before the next turn."""
+    pixels = read_image(image)
+    return pixels if isinstance(image, str | bytes | os.PathLike) else pixels.copy()

@@ -1,0 +1,82 @@
+"""From a model's name to a model that answers."""
+
+import contextlib
+import math
+import os
+import threading
+import time
+import warnings
+
+from visum.api.model import Model
+from visum.backends import open_backends
+from visum.checkpoint.folder import Checkpoint
+from visum.checkpoint.sources import open_model
+from visum.engine.messages import choose_template
+from visum.engine.options import check_number
+from visum.errors import Error, RequestError
+from visum.families.base import Family
+from visum.families.registry import open_family
+from visum.layers.decoder import Decoder
+from visum.layers.encoder import Encoder
+from visum.ops.backend import Precision
+
+MOST_THREADS = 1024
+
+
+def load(
+    model: str | os.PathLike[str],
+    mmproj: str | os.PathLike[str] | None = None,
+    *,
+    backend: str = "auto",
+    device: str | None = None,
+    precision: Precision = "fast",
+    threads: int | None = None,
+    context: int | None = None,
+    chat_template: str | None = None,
+    parallel: int = 8,
+    cache_mb: int = 1024,
+    progress: bool = False,
+) -> Model:
+    """Load a checkpoint folder, a hub name, a GGUF file, `hf:user/repo[:quant]` or `ollama:name[:tag]`.
+
+    `parallel` answers run at once, and others wait. `cache_mb` bounds the encoded pictures and prompt states that
+    are kept between requests. With `progress`, a download shows a bar.
+    """
+    if precision not in ("exact", "fast"):
+        raise RequestError(f"precision must be exact or fast, not {precision!r}.")
+    threads = None if threads is None else check_number("threads", threads, int, 1, MOST_THREADS)
+    context = None if context is None else check_number("context", context, int, 1, math.inf)
+    parallel = check_number("parallel", parallel, int, 1, 1024)
+    cache_mb = check_number("cache_mb", cache_mb, int, 0, math.inf)
+
+    started = time.perf_counter()
+    backends = open_backends(backend, precision, threads, device)
+    source = open_model(model, mmproj, progress=progress)
+    family = open_family(source)
+    programs = family.record()
+    if family.licence:
+        warnings.warn(family.licence[1], stacklevel=2)
+    # Packing runs in native code, without the GIL, so the tokenizer is built meanwhile.
+    reader = threading.Thread(target=_read_text_parts, args=(family,), daemon=True)
+    reader.start()
+    encoder = Encoder(family.tower, programs.weights, programs.encoder, programs.positions, backends)
+    decoder = Decoder(family.decoder, programs.decoder, backends)
+    reader.join()
+    family.token(family.tokenizer.eos_token or family.end_token)
+    return Model(
+        family,
+        choose_template(family, chat_template),
+        backends,
+        encoder,
+        decoder,
+        name=source.name if isinstance(source, Checkpoint) else source.text.path.name,
+        context=context or family.decoder.context,
+        parallel=parallel,
+        cache_bytes=cache_mb << 20,
+        load_seconds=time.perf_counter() - started,
+    )
+
+
+def _read_text_parts(family: Family) -> None:
+    with contextlib.suppress(Error):  # the loading thread meets the same error when it asks for them
+        _ = family.tokenizer, family.template.takes_parts

@@ -1,0 +1,133 @@
+"""A loaded model."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Unpack
+
+from visum.api.conversation import Conversation
+from visum.api.stream import Progress, Stream
+from visum.backends import Backends
+from visum.engine.caches import Caches
+from visum.engine.messages import Prompt, as_list, render
+from visum.engine.options import Options, check_options, with_sampling_defaults
+from visum.engine.prompt import prepare
+from visum.engine.request import Request
+from visum.engine.results import Answer
+from visum.engine.scheduler import Scheduler
+from visum.engine.strategies import choose_mode, start_strategy
+from visum.engine.writer import Writer
+from visum.families.base import Family
+from visum.layers.decoder import IMAGE_ROW, Decoder
+from visum.layers.encoder import Encoder
+from visum.media.images import ImageSource
+from visum.text.template import ChatTemplate
+
+
+class Model:
+    """Made by `visum.load`. Safe from several threads, whose answers then share decoder steps."""
+
+    def __init__(
+        self,
+        family: Family,
+        template: ChatTemplate,
+        backends: Backends,
+        encoder: Encoder,
+        decoder: Decoder,
+        *,
+        name: str,
+        context: int,
+        parallel: int,
+        cache_bytes: int,
+        load_seconds: float,
+    ) -> None:
+        self.name = name
+        self.family = family.name
+        self.context = context
+        self.backend = encoder.stages | decoder.stages
+        self._family, self._template, self._host = family, template, backends.host
+        self._encoder, self._decoder = encoder, decoder
+        self._scheduler = Scheduler(encoder, decoder, parallel)
+        self._caches = Caches(cache_bytes)
+        self._load_seconds = load_seconds
+
+    def ask(
+        self,
+        prompt: Prompt,
+        images: ImageSource | Sequence[ImageSource] = (),
+        *,
+        system: str | None = None,
+        raw: bool = False,
+        progress: Progress | None = None,
+        **options: Unpack[Options],
+    ) -> Answer:
+        """Answer a prompt: a text, a list of texts and pictures, or a list of Messages.
+
+        `images` go before the text. Text is only text, unless `raw`: then no chat template runs, control tokens
+        count, and each `<image>` places a picture.
+        """
+        return self.stream(prompt, images, system=system, raw=raw, progress=progress, **options).result()
+
+    def stream(
+        self,
+        prompt: Prompt,
+        images: ImageSource | Sequence[ImageSource] = (),
+        *,
+        system: str | None = None,
+        raw: bool = False,
+        progress: Progress | None = None,
+        **options: Unpack[Options],
+    ) -> Stream:
+        """As `ask`, piece by piece. A bad prompt, picture or option raises here, before any work starts."""
+        return self._start(prompt, as_list(images), system, raw, progress, options, self._caches)
+
+    def chat(self, *, system: str | None = None) -> Conversation:
+        """Begin a conversation of several turns."""
+        return Conversation(self._start, system)
+
+    def _start(
+        self,
+        prompt: Prompt,
+        images: Sequence[ImageSource],
+        system: str | None,
+        raw: bool,
+        progress: Progress | None,
+        given: Mapping[str, Any],
+        caches: Caches,
+        finished: Callable[[Answer], None] = lambda answer: None,
+    ) -> Stream:
+        started, family, vocabulary = time.perf_counter(), self._family, self._decoder.vocabulary
+        options = with_sampling_defaults(check_options(given), family.generation)
+        mode = choose_mode(family, options)
+        prepared = prepare(
+            family,
+            *render(family, self._template, prompt, images, system, raw),
+            add_bos=family.tokenizer.adds_bos and (family.raw_prompt_has_bos or not raw),
+            budget=options.get("image_max_tokens"),
+            context=self.context,
+            vocabulary=vocabulary,
+            host=self._host,
+            cache=caches.images,
+        )
+        prompt_ids = [family.placeholder if token == IMAGE_ROW else token for token in prepared.ids]
+        writer = Writer(family, options, prompt_ids, self.context - len(prompt_ids), vocabulary)
+        request = Request(prepared, writer, start_strategy(mode, writer, family.box_tokens), caches)
+        seconds = {"load": self._load_seconds, "preprocess": time.perf_counter() - started}
+
+        def summarise() -> Answer:
+            assert writer.finish_reason
+            answer = Answer(
+                text="".join(writer.texts),
+                finish_reason=writer.finish_reason,
+                prompt_ids=prompt_ids,
+                image_tokens=sum(run.count for run in prepared.runs),
+                cached_tokens=request.cached_tokens,
+                output_ids=writer.ids,
+                logprobs=writer.logprobs,
+                forward_passes=request.passes,
+                backend=dict(self.backend),
+                timings={f"{stage}_ms": round(1000 * s, 3) for stage, s in (seconds | request.seconds()).items()},
+            )
+            finished(answer)
+            return answer
+
+        return Stream(self._scheduler, request, progress, summarise)

@@ -1,0 +1,84 @@
+"""What is kept between requests: each picture's rows, and the decoder state of recent conversations."""
+
+import threading
+from collections import OrderedDict
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from visum.ops.state import SequenceState
+from visum.ops.tensor import Floats
+
+_MOST_PREFIXES = 64  # each lookup compares with them all
+
+
+class ImageCache:
+    """Safe from any thread. The least recently used rows go first."""
+
+    def __init__(self, budget: float) -> None:
+        self._budget = budget
+        self._rows: OrderedDict[bytes, Floats] = OrderedDict()
+        self._lock = threading.Lock()
+        self.nbytes = 0
+
+    def get(self, key: bytes) -> Floats | None:
+        with self._lock:
+            if key in self._rows:
+                self._rows.move_to_end(key)
+            return self._rows.get(key)
+
+    def put(self, key: bytes, rows: Floats) -> None:
+        with self._lock:
+            if key in self._rows or rows.nbytes > self._budget:
+                return
+            self._rows[key] = rows
+            self.nbytes += rows.nbytes
+            while self.nbytes > self._budget:
+                self.nbytes -= self._rows.popitem(last=False)[1].nbytes
+
+
+@dataclass(frozen=True, eq=False)
+class _Prefix:
+    keys: NDArray[np.int64]
+    prompt_length: int
+    state: SequenceState
+
+    def shared(self, keys: NDArray[np.int64]) -> int:
+        length = min(len(keys), len(self.keys))
+        differing = np.flatnonzero(keys[:length] != self.keys[:length])
+        return int(differing[0]) if len(differing) else length
+
+
+class PrefixCache:
+    """For the scheduler's use only. The oldest state goes first."""
+
+    def __init__(self, budget: float) -> None:
+        self.budget = budget
+        self._prefixes: list[_Prefix] = []
+
+    @property
+    def nbytes(self) -> int:
+        return sum(prefix.state.nbytes for prefix in self._prefixes)
+
+    def find(self, keys: NDArray[np.int64]) -> SequenceState | None:
+        """A copy of the longest state that `keys` starts with."""
+        lengths = {prefix: prefix.state.reachable(prefix.shared(keys)) for prefix in self._prefixes}
+        best = max(lengths, key=lengths.__getitem__, default=None)
+        return best.state.fork(lengths[best]) if best and lengths[best] else None
+
+    def put(self, keys: NDArray[np.int64], prompt_length: int, state: SequenceState) -> None:
+        """Keep a state that has read `keys`. It replaces those whose whole prompt it continues."""
+        if state.nbytes > self.budget:
+            return
+        kept = [prefix for prefix in self._prefixes if prefix.shared(keys) < prefix.prompt_length]
+        self._prefixes = [*kept, _Prefix(keys, min(prompt_length, len(keys)), state)][-_MOST_PREFIXES:]
+        while self.nbytes > self.budget:
+            del self._prefixes[0]
+
+
+class Caches:
+    def __init__(self, budget: float) -> None:
+        """A picture's rows are small beside its keys and values, and cost the most to compute again."""
+        self.images = ImageCache(budget / 4)
+        self.prefixes = PrefixCache(budget * 3 / 4)

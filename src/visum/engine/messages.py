@@ -1,0 +1,127 @@
+"""What a prompt is made of, and its text once the chat template has run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from visum.errors import ModelError, RequestError
+from visum.families.base import IMAGE_MARKER, Family, Part
+from visum.families.templates import NAMED_TEMPLATES
+from visum.media.images import ImageSource
+from visum.text.template import ChatTemplate
+
+Content: TypeAlias = str | Sequence[ImageSource]  # in a list, a string is text, so a picture's path must be a Path
+LONGEST_TEXT = 4_000_000  # characters in a prompt
+MOST_IMAGES = 256
+_ROLES = ("system", "user", "assistant")
+
+
+@dataclass(frozen=True)
+class Message:
+    """One turn of a conversation."""
+
+    role: Literal["system", "user", "assistant"]
+    content: Content
+
+
+Prompt: TypeAlias = Content | Sequence[Message]
+
+
+def as_list(images: ImageSource | Sequence[ImageSource]) -> list[ImageSource]:
+    return list(images) if isinstance(images, list | tuple) else [images]  # type: ignore[list-item]
+
+
+def choose_template(family: Family, choice: str | None) -> ChatTemplate:
+    """`choice` is a name, as llama.cpp has them, or Jinja source."""
+    if choice is None or choice in family.template_names:
+        return family.template
+    if choice in NAMED_TEMPLATES or "{%" in choice or "{{" in choice:
+        return ChatTemplate(NAMED_TEMPLATES.get(choice, choice), "--chat-template")
+    names = ", ".join(sorted({*NAMED_TEMPLATES, *family.template_names}))
+    raise RequestError(f"the chat template {choice!r} is unsupported for {family.name}. Use {names} or Jinja source.")
+
+
+def render(
+    family: Family,
+    template: ChatTemplate,
+    prompt: Prompt,
+    images: Sequence[ImageSource],
+    system: str | None,
+    raw: bool,
+) -> tuple[list[str], list[ImageSource]]:
+    """The prompt's pictures in order, and the stretches of text before, between and after them."""
+    messages = _as_messages(prompt)
+    if system is not None:
+        messages.insert(0, Message("system", system))
+    if raw and (len(messages) > 1 or messages[0].role != "user"):
+        raise RequestError("a raw prompt has no turns and no system message. Write them into its text.")
+    turns, pictures = _separate(messages, images, raw)
+    text = _raw_text(turns[0][1]) if raw else _templated_text(family, template, turns)
+    stretches = text.split(IMAGE_MARKER)
+    if len(stretches) - 1 != len(pictures):
+        counts = f"{len(stretches) - 1} {IMAGE_MARKER} markers for {len(pictures)} pictures"
+        if raw:
+            raise RequestError(f"the prompt has {counts}. Write one for each picture.")
+        raise ModelError(f"the chat template wrote {counts}. Put pictures in user turns, or use --chat-template.")
+    return stretches, pictures
+
+
+def _as_messages(prompt: Any) -> list[Message]:
+    if isinstance(prompt, list | tuple) and any(isinstance(entry, Message) for entry in prompt):
+        if not all(isinstance(entry, Message) and entry.role in _ROLES for entry in prompt):
+            raise RequestError(f"a conversation must hold only Messages, with the roles {', '.join(_ROLES)}.")
+        return list(prompt)
+    return [Message("user", prompt)]
+
+
+def _separate(
+    messages: Sequence[Message], images: Sequence[ImageSource], raw: bool
+) -> tuple[list[tuple[str, list[Part]]], list[ImageSource]]:
+    """Each turn's role and parts, and the pictures. Those given apart go before the text of the last user turn."""
+    last_user = max((index for index, message in enumerate(messages) if message.role == "user"), default=None)
+    if last_user is None:
+        raise RequestError("the conversation has no user turn. Add one.")
+    turns, pictures = [], []
+    for index, message in enumerate(messages):
+        if not isinstance(message.content, str | list | tuple):
+            kind = type(message.content).__name__
+            raise RequestError(f"a prompt must be a string or a list of texts and pictures, not {kind}.")
+        content = [message.content] if isinstance(message.content, str) else message.content
+        parts: list[Part] = []
+        if index == last_user:
+            pictures += images
+            marked = raw and any(isinstance(part, str) and IMAGE_MARKER in part for part in content)
+            parts += [] if marked else [None] * len(images)
+        pictures += [part for part in content if not isinstance(part, str)]
+        parts += [part if isinstance(part, str) else None for part in content]
+        turns.append((message.role, [part for part in parts if part != ""]))
+    if len(pictures) > MOST_IMAGES:
+        raise RequestError(f"the prompt has {len(pictures)} pictures, and the limit is {MOST_IMAGES}. Send fewer.")
+    if (length := sum(len(part or "") for _, parts in turns for part in parts)) > LONGEST_TEXT:
+        raise RequestError(f"the prompt has {length:,} characters, and the limit is {LONGEST_TEXT:,}. Shorten it.")
+    return turns, pictures
+
+
+def _raw_text(parts: Sequence[Part]) -> str:
+    return "".join(IMAGE_MARKER if part is None else part for part in parts)
+
+
+def _templated_text(family: Family, template: ChatTemplate, turns: Sequence[tuple[str, Sequence[Part]]]) -> str:
+    tokenizer = family.tokenizer
+    messages = []
+    for role, typed in turns:
+        # An earlier answer may hold the control tokens that the family writes, such as a box's.
+        keep = family.answer_tokens if role == "assistant" else family.typed_tokens
+        parts = [part and tokenizer.literal(part, keep=keep, also=(IMAGE_MARKER,)) for part in family.tidy(typed)]
+        listed = [{"type": "image"} if part is None else {"type": "text", "text": part} for part in parts or [""]]
+        messages.append({"role": role, "content": listed if template.takes_parts else family.flatten(parts)})
+
+    def rendered(messages: Sequence[dict[str, Any]]) -> str:
+        return template.render(messages, bos_token=tokenizer.bos_token or "", eos_token=tokenizer.eos_token or "")
+
+    if turns[-1][0] != "assistant":
+        return rendered(messages)
+    # A last assistant turn is continued: the text is cut where its content ends.
+    begun, sentinel = family.flatten(parts), "\0end of the turn\0"
+    messages[-1]["content"] = [{"type": "text", "text": sentinel}] if template.takes_parts else sentinel
+    return rendered(messages).rpartition(sentinel)[0] + begun if begun else rendered(messages[:-1])

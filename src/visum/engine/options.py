@@ -1,0 +1,111 @@
+"""The options of one answer."""
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict, cast, get_args
+
+from visum.checkpoint.settings import Settings
+from visum.errors import RequestError
+
+DecodeMode = Literal["slow", "fast", "hybrid", "verified"]
+MOST_STOP_STRINGS, LONGEST_STOP_STRING = 64, 1024
+
+
+class Options(TypedDict, total=False):
+    """Keyword options of `Model.ask` and its relatives. None means the default. docs/api.md describes each."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repeat_penalty: float | None
+    repeat_last_n: int | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    top_logprobs: int | None
+    image_max_tokens: int | None
+    decode: DecodeMode | None
+    schema: Mapping[str, Any] | None
+    grammar: str | None
+
+
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "max_tokens": (int, 0, math.inf),
+    "temperature": (float, 0, math.inf),
+    "top_k": (int, 0, math.inf),
+    "top_p": (float, 0, 1),
+    "min_p": (float, 0, 1),
+    "repeat_penalty": (float, 0.01, 100),
+    "repeat_last_n": (int, -1, math.inf),
+    "presence_penalty": (float, -100, 100),
+    "frequency_penalty": (float, -100, 100),
+    "seed": (int, -math.inf, math.inf),
+    "top_logprobs": (int, 0, 100),
+    "image_max_tokens": (int, 1, math.inf),
+}
+_TYPES = {"ignore_eos": bool, "schema": Mapping, "grammar": str, "logit_bias": Mapping}
+# generation_config.json's keys, with the option that each sets and transformers' default.
+SAMPLING_KEYS: dict[str, tuple[str, float]] = {
+    "temperature": ("temperature", 1.0),
+    "top_k": ("top_k", 50),
+    "top_p": ("top_p", 1.0),
+    "min_p": ("min_p", 0.0),
+    "repetition_penalty": ("repeat_penalty", 1.0),
+}
+
+
+def check_number(name: str, value: Any, kind: type, least: float, most: float) -> Any:
+    right_type = isinstance(value, numbers.Integral if kind is int else numbers.Real) and not isinstance(value, bool)
+    if not (right_type and least <= value <= most and abs(value) < 1e30):
+        bounds = f" from {least} to {most}" if most < math.inf else f" of at least {least}" if least > -math.inf else ""
+        raise RequestError(f"{name} must be a {'whole ' if kind is int else ''}number{bounds}, not {value!r}.")
+    return kind(value)
+
+
+def check_options(options: Mapping[str, Any]) -> Options:
+    """The options that are set, each valid, with `stop` as a tuple. Needs no model."""
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise RequestError(
+            f"there is no option {min(unknown)!r}. The options are {', '.join(Options.__annotations__)}."
+        )
+    given = {name: value for name, value in options.items() if value is not None}
+    for name in given.keys() & _RANGES.keys():
+        given[name] = check_number(name, given[name], *_RANGES[name])
+    for name in given.keys() & _TYPES.keys():
+        if not isinstance(given[name], _TYPES[name]):
+            raise RequestError(f"{name} must be a {_TYPES[name].__name__.lower()}, not {type(given[name]).__name__}.")
+    if given.get("decode", "slow") not in get_args(DecodeMode):
+        raise RequestError(f"decode must be one of {', '.join(get_args(DecodeMode))}, not {given['decode']!r}.")
+    if "schema" in given and "grammar" in given:
+        raise RequestError("a schema and a grammar cannot both constrain one answer. Give one of them.")
+    if given.get("ignore_eos") and given.keys() & {"schema", "grammar"}:
+        raise RequestError("a constrained answer must be able to end. Leave out ignore_eos.")
+    if "stop" in given:
+        given["stop"] = _check_stops(given["stop"])
+    return cast(Options, given)
+
+
+def _check_stops(stop: Any) -> tuple[str, ...]:
+    stops = tuple(stop) if isinstance(stop, list | tuple) else (stop,)
+    if len(stops) > MOST_STOP_STRINGS or not all(
+        isinstance(s, str) and 0 < len(s) <= LONGEST_STOP_STRING for s in stops
+    ):
+        raise RequestError(f"stop takes up to {MOST_STOP_STRINGS} strings of 1 to {LONGEST_STOP_STRING} characters.")
+    return stops
+
+
+def with_sampling_defaults(options: Options, generation: Settings) -> Options:
+    """Greedy, unless the user sets a sampling option or the checkpoint sets `do_sample`."""
+    defaults: dict[str, Any] = {}
+    if generation.flag("do_sample", False) and options.get("temperature") != 0:
+        defaults = {option: generation.number(key, usual) for key, (option, usual) in SAMPLING_KEYS.items()}
+        defaults = dict(check_options(defaults | {"top_k": int(defaults["top_k"])}))
+    elif options.get("top_k") or options.get("min_p") or options.get("top_p", 1) != 1:
+        defaults = {"temperature": 1.0}
+    return cast(Options, defaults | dict(options))

@@ -1,0 +1,116 @@
+"""A prompt as the decoder reads it: ids, with runs of image rows among them."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from visum.engine.caches import ImageCache
+from visum.errors import ContextError, ModelError, RequestError
+from visum.families.base import Family
+from visum.families.pictures import ImagePlan, plan_within
+from visum.layers.decoder import IMAGE_ROW
+from visum.media.images import ImageSource, read_image
+from visum.ops.backend import HostBackend
+from visum.ops.tensor import Bytes, Floats
+
+
+@dataclass(eq=False)
+class PromptImage:
+    key: bytes  # of the pixels and of what preprocessing does to them
+    plan: ImagePlan
+    views: list[Bytes]  # emptied once the rows are there
+    rows: Floats | None
+
+
+@dataclass(frozen=True)
+class Run:
+    """Consecutive rows of one image."""
+
+    start: int  # in the prompt
+    count: int
+    image: PromptImage
+    first_row: int  # in the image's rows
+
+    @property
+    def end(self) -> int:
+        return self.start + self.count
+
+
+@dataclass(frozen=True)
+class PreparedPrompt:
+    ids: list[int]  # IMAGE_ROW for an image row
+    runs: list[Run]
+
+    def keys(self) -> NDArray[np.int64]:
+        """The ids, with each image's rows told apart from every other's: what a cached prefix must equal."""
+        keys = np.array(self.ids, np.int64)
+        for run in self.runs:
+            words = np.frombuffer(run.image.key, np.int64) | np.int64(-(2**63))
+            keys[run.start : run.end] = np.resize(words, run.count)
+        return keys
+
+    def image_rows(self, start: int, end: int) -> Iterator[Floats]:
+        for run in self.runs:
+            if run.start < end and start < run.end:
+                assert run.image.rows is not None
+                own = run.image.rows[run.first_row : run.first_row + run.count]
+                yield own[max(start - run.start, 0) : end - run.start]
+
+
+def prepare(
+    family: Family,
+    stretches: Sequence[str],
+    pictures: Sequence[ImageSource],
+    *,
+    add_bos: bool,
+    budget: int | None,
+    context: int,
+    vocabulary: int,
+    host: HostBackend,
+    cache: ImageCache,
+) -> PreparedPrompt:
+    """Read and resize the pictures one at a time, and lay out the prompt. Nothing is encoded yet."""
+    texts = [stretches[0]]
+    counts: list[tuple[int, PromptImage, int]] = []
+    images: dict[bytes, PromptImage] = {}
+    for number, (source, following) in enumerate(zip(pictures, stretches[1:], strict=True), 1):
+        pixels = read_image(source, None if isinstance(source, str | os.PathLike) else f"image {number}")
+        plan = plan_within(family.preprocessing, (pixels.shape[1], pixels.shape[0]), budget)
+        digest = hashlib.sha256(repr((pixels.shape, plan.layout, plan.views, budget)).encode())
+        digest.update(pixels.data)
+        key = digest.digest()
+        if key not in images:
+            rows = cache.get(key)
+            fits = sum(count for count, _, _ in counts) + plan.tokens < context
+            images[key] = PromptImage(key, plan, plan.cut(pixels, host) if fits and rows is None else [], rows)
+        first_row = 0
+        for entry in plan.layout:
+            if isinstance(entry, str):
+                texts[-1] += entry
+            else:
+                counts.append((entry, images[key], first_row))
+                texts.append("")
+                first_row += entry
+        texts[-1] += following
+
+    tokenizer = family.tokenizer
+    ids, *rest = tokenizer.encode_stretches(texts)
+    if add_bos and tokenizer.bos_token and ids[:1] != [bos := family.token(tokenizer.bos_token)]:
+        ids.insert(0, bos)
+    runs = []
+    for (count, image, first_row), following_ids in zip(counts, rest, strict=True):
+        runs.append(Run(len(ids), count, image, first_row))
+        ids += [IMAGE_ROW] * count + following_ids
+    if len(ids) >= context:
+        raise ContextError(len(ids), context)
+    if not ids:
+        raise RequestError("the prompt is empty. Give some text or a picture.")
+    if max(ids) >= vocabulary:
+        raise ModelError(
+            f"{family.origin}: the tokenizer has token {max(ids)}, which the model lacks. Check the files."
+        )
+    return PreparedPrompt(ids, runs)

@@ -1,0 +1,36 @@
+"""What a request gives back."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "loop"]
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    bytes: bytes
+    logprob: float  # before any sampling setting
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One generated token, and the text that can be shown now: none while a character or stop string is open."""
+
+    text: str
+    token: Token
+    alternatives: tuple[Token, ...] = ()  # the `top_logprobs` likeliest tokens
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    finish_reason: FinishReason
+    prompt_ids: list[int]  # with one placeholder id for every image row
+    image_tokens: int
+    cached_tokens: int  # prompt positions that were not computed again
+    output_ids: list[int]  # with the end token, if it was reached
+    logprobs: list[float]
+    forward_passes: int  # the whole prefill counts as one
+    backend: dict[str, str]  # what ran each stage
+    timings: dict[str, float]  # in milliseconds

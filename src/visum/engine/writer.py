@@ -1,0 +1,71 @@
+"""An answer in the making: which token comes next, its text, and when to stop."""
+
+from collections import deque
+from typing import TYPE_CHECKING
+
+from visum.engine.loops import LoopGuard
+from visum.engine.options import Options
+from visum.engine.results import FinishReason, Piece, Token
+from visum.engine.sampling import Sampler, likeliest
+from visum.families.base import Family
+from visum.layers.decoder import Prediction
+from visum.text.stops import StopScanner
+
+if TYPE_CHECKING:
+    from visum.engine.constraints import Constraint
+
+
+class Writer:
+    def __init__(self, family: Family, options: Options, prompt_ids: list[int], room: int, vocabulary: int) -> None:
+        """`room` is how many tokens the context has left."""
+        self._family = family
+        limit = options.get("max_tokens")
+        self._limit = room if limit is None else min(limit, room)
+        self._guard = LoopGuard(room) if limit is None else None
+        self._alternatives = options.get("top_logprobs") or 0
+        self._decoder = family.tokenizer.text_decoder()
+        self._stops = StopScanner(options.get("stop") or ())
+        self._constraint: Constraint | None = None
+        if options.keys() & {"schema", "grammar"}:
+            from visum.engine import constraints
+
+            self._constraint = constraints.Constraint(options, family, vocabulary)
+        self.sampler = Sampler(options, prompt_ids, vocabulary, family.end_tokens, family.box_tokens is not None)
+        self.ids: list[int] = []
+        self.logprobs: list[float] = []
+        self.texts: list[str] = []
+        self.unread: deque[Piece] = deque()
+        self.finish_reason: FinishReason | None = None if self._limit else "length"
+
+    def choose(self, prediction: Prediction) -> int:
+        return self.sampler.choose(prediction, self.ids, self._constraint.allowed() if self._constraint else None)
+
+    def write(self, token: int, prediction: Prediction, *, ends: bool | None = None) -> bool:
+        """Append a token, and say whether the answer goes on. `ends` overrides the test for an end token."""
+        family, tokenizer = self._family, self._family.tokenizer
+        if self._constraint:
+            self._constraint.accept(token)
+        is_end = token in family.end_tokens
+        self.ids.append(token)
+        hidden = is_end or (tokenizer.is_control(token) and tokenizer.piece_of(token) not in family.answer_tokens)
+        text = "" if hidden else self._stops.push(self._decoder.push(token))
+
+        reason: FinishReason | None = None
+        if self._stops.stopped or (is_end if ends is None else ends):
+            reason = "stop"
+        elif self._guard and self._guard.trips(token):
+            reason = "loop"
+        elif len(self.ids) == self._limit:
+            reason = "length"
+        if reason and not self._stops.stopped:
+            text += self._stops.push(self._decoder.flush())
+            text += self._stops.flush()
+            reason = "stop" if self._stops.stopped else reason
+
+        top = likeliest(prediction.logits, self._alternatives).tolist() if self._alternatives else ()
+        chosen, *alternatives = (Token(t, tokenizer.token_bytes(t), prediction.logprob(t)) for t in (token, *top))
+        self.logprobs.append(chosen.logprob)
+        self.texts.append(text)
+        self.unread.append(Piece(text, chosen, tuple(alternatives)))
+        self.finish_reason = reason
+        return reason is None
