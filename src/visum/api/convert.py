@@ -1,0 +1,93 @@
+"""Writing a checkpoint as the GGUF pair that visum and llama.cpp read."""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from visum.checkpoint.folder import Checkpoint
+from visum.checkpoint.gguf_file import is_gguf
+from visum.checkpoint.gguf_writer import write_gguf
+from visum.checkpoint.sources import open_model
+from visum.engine.options import SAMPLING_KEYS
+from visum.errors import ModelError, RequestError
+from visum.families.base import Family
+from visum.families.decoders import decoder_to_gguf
+from visum.families.registry import FORMAT_KEY, FORMAT_VERSION, open_family
+from visum.families.towers import tower_to_gguf
+from visum.ops.tensor import Tensor
+from visum.ops.weight_types import BF16, F16, F32, Q8_0, WeightType
+from visum.text.gguf_tokenizer import to_gguf
+
+OUTTYPES = {"f32": (F32, 0), "f16": (F16, 1), "bf16": (BF16, 32), "q8_0": (Q8_0, 7)}  # with general.file_type
+_VISION_PREFIXES = ("v.", "mm.")
+
+
+def convert(
+    model: str | os.PathLike[str],
+    outtype: str,
+    outfile: str | os.PathLike[str] | None = None,
+    mmproj: bool = False,
+    progress: Callable[[int, int], None] | None = None,
+) -> Path:
+    """Write the text file, or with `mmproj` the tower and projector. `progress` gets bytes done, and their total."""
+    if outtype.lower() not in OUTTYPES:
+        raise RequestError(f"cannot write {outtype}. Choose from {', '.join(OUTTYPES)}; llama-quantize makes others.")
+    weight_type, file_type = OUTTYPES[outtype.lower()]
+    checkpoint = open_model(model, progress=progress is not None)
+    if not isinstance(checkpoint, Checkpoint):
+        raise ModelError(f"{model} is GGUF already. Convert its checkpoint, or use llama-quantize on it.")
+    path = _destination(outfile, f"{'mmproj-' if mmproj else ''}{checkpoint.name}-{outtype.lower()}.gguf")
+    family = open_family(checkpoint)
+    used = family.record().weights.used
+    tensors = {name: tensor for name, tensor in used.items() if name.startswith(_VISION_PREFIXES) == mmproj}
+
+    metadata: dict[str, Any] = {
+        "general.type": "mmproj" if mmproj else "model",
+        "general.name": checkpoint.name,
+        "general.file_type": file_type,
+        "general.quantization_version": 2,
+        FORMAT_KEY: FORMAT_VERSION,
+    }
+    if family.licence:
+        name, notice = family.licence
+        warnings.warn(notice, stacklevel=2)
+        metadata |= {"general.license": "other", "general.license.name": name, "general.description": notice}
+    if mmproj:
+        metadata |= {"clip.projector_type": family.projector_type}
+        metadata |= tower_to_gguf(family.tower, family.projector, tensors) | family.mmproj_metadata()
+    else:
+        settings, tensors = decoder_to_gguf(family.decoder, tensors)
+        metadata |= settings | _text_metadata(family, tensors)
+    typed = {name: (tensor, _stored_type(name, tensor, weight_type)) for name, tensor in tensors.items()}
+    write_gguf(path, "clip" if mmproj else family.decoder.architecture, metadata, typed, progress)
+    return path
+
+
+def _destination(outfile: str | os.PathLike[str] | None, default_name: str) -> Path:
+    path = Path(outfile or ".").expanduser()
+    if path.is_dir():
+        path /= default_name
+    if path.is_file() and path.stat().st_size and not is_gguf(path):
+        raise RequestError(f"{path} exists and is not a GGUF file. Choose another --outfile.")
+    return path
+
+
+def _text_metadata(family: Family, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    generation = family.generation
+    kept: dict[str, Any] = {"eos_token_id": sorted(family.end_tokens)}
+    if generation.flag("do_sample", False):
+        kept |= {"do_sample": True} | {key: generation.number(key) for key in SAMPLING_KEYS if key in generation}
+    return (
+        to_gguf(family.tokenizer, tensors["token_embd.weight"].shape[0])
+        | {"tokenizer.chat_template": family.template.source}
+        | {f"visum.generation.{key}": value for key, value in kept.items()}
+    )
+
+
+def _stored_type(name: str, tensor: Tensor, wanted: WeightType) -> WeightType:
+    """llama.cpp reads only matrices in other types than F32, and Q8_0 needs rows of whole blocks."""
+    if len(tensor.shape) != 2 or name.endswith(("position_embd.weight", "shortconv.conv.weight")):
+        return F32
+    return F16 if tensor.shape[1] % wanted.block else wanted
