@@ -7,6 +7,7 @@ from visum.errors import BackendError, ContextError, Error, ImageError, ModelErr
 
 if TYPE_CHECKING:
     from visum.api.conversation import Conversation
+    from visum.api.grounding import Finding, Findings
     from visum.api.loading import load
     from visum.api.model import Model
     from visum.api.stream import Stream
@@ -22,6 +23,8 @@ __all__ = [
     "ContextError",
     "Conversation",
     "Error",
+    "Finding",
+    "Findings",
     "ImageError",
     "Message",
     "Model",
@@ -39,6 +42,8 @@ __all__ = [
 _HOMES = {
     "Answer": "engine.results",
     "Conversation": "api.conversation",
+    "Finding": "api.grounding",
+    "Findings": "api.grounding",
     "Message": "engine.messages",
     "Model": "api.model",
     "Options": "engine.options",

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Unpack
 
 from visum.api.conversation import Conversation
+from visum.api.grounding import Findings, read_findings, task_prompt
 from visum.api.stream import Progress, Stream
 from visum.backends import Backends
 from visum.engine.caches import Caches
@@ -16,10 +17,11 @@ from visum.engine.results import Answer
 from visum.engine.scheduler import Scheduler
 from visum.engine.strategies import choose_mode, start_strategy
 from visum.engine.writer import Writer
+from visum.errors import RequestError
 from visum.families.base import Family
 from visum.layers.decoder import IMAGE_ROW, Decoder
 from visum.layers.encoder import Encoder
-from visum.media.images import ImageSource
+from visum.media.images import ImageSource, read_image
 from visum.text.template import ChatTemplate
 
 
@@ -43,6 +45,7 @@ class Model:
         self.name = name
         self.family = family.name
         self.context = context
+        self.locates = family.box_tokens is not None
         self.backend = encoder.stages | decoder.stages
         self._family, self._template, self._host = family, template, backends.host
         self._encoder, self._decoder = encoder, decoder
@@ -83,6 +86,28 @@ class Model:
     def chat(self, *, system: str | None = None) -> Conversation:
         """Begin a conversation of several turns."""
         return Conversation(self._start, system)
+
+    def locate(
+        self,
+        image: ImageSource,
+        phrases: str | Sequence[str] = (),
+        *,
+        task: str = "detect",
+        progress: Progress | None = None,
+        **options: Unpack[Options],
+    ) -> Findings:
+        """Boxes or points, in the pixels of the upright picture. Only for a model that `locates`.
+
+        The task "detect" takes one phrase or several, "ocr" none, and "one", "all", "text", "gui" and "point" one.
+        """
+        if not self.locates:
+            raise RequestError(f"{self.name} is a {self.family} model and gives no boxes. Use LocateAnything.")
+        prompt = task_prompt(task, phrases)
+        pixels = read_image(image)
+        answer = self._start(prompt, [pixels], None, False, progress, options, self._caches).result()
+        findings = read_findings(answer.text, (pixels.shape[1], pixels.shape[0]))
+        findings.answer = answer
+        return findings
 
     def _start(
         self,
