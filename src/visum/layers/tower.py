@@ -99,6 +99,9 @@ def _embed_patches(program: Program, tower: TowerConfig, weights: Weights) -> Va
     patches = program.input("patches", "patches", 3 * tower.patch**2)
     positions = program.input("positions", "patches", tower.width)
     kernel = weights.get("v.patch_embd.weight", tower.width, 3, tower.patch, tower.patch)
+    position_table(tower, weights)  # the encoder adds these two, but they are checked with the rest
+    if tower.class_token:
+        weights.get("v.class_embd", tower.width)
     # The class token is a blank patch whose position row carries the class vector, so such towers have no bias.
     biases = () if tower.class_token else (weights.get("v.patch_embd.bias", tower.width),)
     embed = Linear(
