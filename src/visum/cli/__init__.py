@@ -1,11 +1,15 @@
 """The `visum` command. Each subcommand is a module with `configure(parser)` and `execute(arguments)`."""
 
 import argparse
+import os
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
 import visum
+from visum.cli.parser import CommandParser
+from visum.cli.terminal import INTERRUPTED, note, prepare_stdout
 
 COMMANDS = {
     "run": "answer one prompt",
@@ -17,14 +21,16 @@ COMMANDS = {
     "info": "show what a model's files hold and what will run them",
     "verify": "compare with transformers, stage by stage",
     "bench": "measure speed, beside this machine's ceilings and llama.cpp",
+    "completion": "print a completion script for a shell",
 }
+_CLOSED_PIPE = 141  # what a shell reports for a program that SIGPIPE ended
 
 
 def build_parser(only: str | None = None) -> argparse.ArgumentParser:
     """With `only`, no other subcommand's module is imported."""
     parser = argparse.ArgumentParser("visum", description=visum.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"visum {visum.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND", parser_class=CommandParser)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if only in (None, name):
@@ -33,12 +39,36 @@ def build_parser(only: str | None = None) -> argparse.ArgumentParser:
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    words = sys.argv[1:] if words is None else words
     try:
-        arguments = build_parser(words[0] if words else "").parse_args(words)
-        return int(import_module(f"visum.cli.{arguments.command}").execute(arguments) or 0)
+        return _execute(sys.argv[1:] if words is None else words)
     except visum.Error as error:
-        print(f"visum: {error}", file=sys.stderr)
-        return 1
+        note(str(error))
+    except MemoryError:
+        note("out of memory. Use a smaller or quantised model, or fewer or smaller pictures (--image-max-tokens).")
     except KeyboardInterrupt:
-        return 130
+        return INTERRUPTED
+    except BrokenPipeError:
+        _drop_unwritten_output()
+        return _CLOSED_PIPE
+    except OSError as error:
+        _drop_unwritten_output()
+        note(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}.")
+    return 1
+
+
+def _execute(words: Sequence[str]) -> int:
+    prepare_stdout()
+    arguments = build_parser(words[0] if words else "").parse_args(words)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+        status = import_module(f"visum.cli.{arguments.command}").execute(arguments)
+    sys.stdout.flush()
+    return int(status or 0)
+
+
+def _drop_unwritten_output() -> None:
+    """Python would try it again at exit, and print a traceback."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,7 @@
+"""`python -m visum`."""
+
+import sys
+
+from visum.cli import main
+
+sys.exit(main())

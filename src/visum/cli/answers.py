@@ -1,0 +1,42 @@
+"""Showing an answer while it is written."""
+
+import argparse
+import sys
+from collections.abc import Callable, Iterable
+from itertools import chain, islice
+
+import visum
+from visum.cli.progress import StageBar, stage_progress
+from visum.cli.terminal import harmless, note
+
+
+def follow(start: "Callable[[StageBar | None], visum.Stream]", *, quiet: bool = False) -> "visum.Answer":
+    """Start a stream, with a bar until its first piece, and print its text unless `quiet`."""
+    with stage_progress() as progress, start(progress) as stream:
+        first = list(islice(stream, 1))
+        if progress:
+            progress.close()
+        if not quiet:
+            _print_text(piece.text for piece in chain(first, stream))
+        return stream.result()
+
+
+def _print_text(texts: Iterable[str]) -> None:
+    """The space that many models put before their first word is left out."""
+    shown, begun, last = harmless if sys.stdout.isatty() else str, False, ""
+    try:
+        for text in filter(None, texts):
+            print(shown(text if begun else text.removeprefix(" ")), end="", flush=True)
+            begun, last = True, text
+    finally:
+        if not last.endswith("\n"):
+            print(flush=True)
+
+
+def explain_ending(answer: "visum.Answer", arguments: argparse.Namespace) -> None:
+    """Warn of an ending that neither the model nor the user chose."""
+    if answer.finish_reason == "loop":
+        note("warning: the answer fell into a loop and was ended. Try --repeat-penalty 1.1, or give -n to go on.")
+    elif answer.finish_reason == "length" and len(answer.output_ids) != arguments.max_tokens:
+        context = len(answer.prompt_ids) + len(answer.output_ids)
+        note(f"warning: the answer filled the context of {context} tokens. Raise -c, or lower --image-max-tokens.")

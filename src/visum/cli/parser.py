@@ -1,0 +1,46 @@
+"""A subcommand's parser, which reads a command line the way llama.cpp's programs do."""
+
+import argparse
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+
+class CommandParser(argparse.ArgumentParser):
+    """Underscores stand for hyphens, a value may begin with "-", and llama.cpp's other flags are known by name."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        return super().parse_known_args(list(self._normalise(args)), namespace)
+
+    def _normalise(self, given: Iterable[str]) -> Iterator[str]:
+        words, actions = deque(given), self._option_string_actions
+        while words and words[0] != "--":
+            word = words.popleft()
+            flag, equals, value = word.partition("=")
+            if flag.startswith("--"):
+                flag = flag.replace("_", "-")
+            if flag in actions:
+                if not equals and actions[flag].nargs is None and words and words[0] not in (*actions, "--"):
+                    equals, value = "=", words.popleft()
+                # argparse loses an empty value that is joined to its flag.
+                yield from [flag, ""] if equals and not value else [flag + equals + value]
+            elif re.fullmatch(r"--?[A-Za-z][A-Za-z0-9-]*", flag) and not re.fullmatch(r"-[a-z][0-9]+", flag):
+                # Left to argparse, llama.cpp's -mg would be read as -m g.
+                words.extendleft([value] if equals else [])
+                self._take_foreign(flag, words)
+            else:
+                yield word
+        yield from words
+
+    def _take_foreign(self, flag: str, following: deque[str]) -> None:
+        from visum.cli.llama_flags import take_flag
+
+        if "--threads" not in self._option_string_actions:
+            self.error(f"there is no flag {flag}. See `{self.prog} --help`.")
+        if problem := take_flag(flag, following):
+            self.error(problem)
+
+    def error(self, message: str) -> Any:
+        """One line: the usage of a command with forty flags would bury it."""
+        self.exit(2, f"{self.prog}: error: {message}\n")

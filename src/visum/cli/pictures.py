@@ -1,0 +1,87 @@
+"""The pictures that a command line names, and their places in its prompt."""
+
+import argparse
+import os
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import TYPE_CHECKING, TypeAlias
+
+import visum
+
+if TYPE_CHECKING:
+    from visum.media.pixels import Pixels
+
+Parts: TypeAlias = "list[str | Pixels]"
+
+MEDIA_MARKER, RAW_MARKER = "<__media__>", "<image>"  # llama-mtmd-cli's and llama-llava-cli's
+
+
+def add_picture_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("pictures").add_argument
+    add("--image", action="append", default=[], metavar="FILE", help="a picture or PDF; repeat it, or list with commas")
+    add("--pages", metavar="RANGES", help="of each PDF or multi-page TIFF, as in 1-3,7,10- (default: all)")
+    add("--dpi", type=float, metavar="N", help="the resolution of PDF pages (default: 144)")
+
+
+def file_names(values: Iterable[str]) -> Iterator[str]:
+    """Comma lists are split, except within the name of a file that exists."""
+    for value in values:
+        items = value.split(",")
+        if not any(map(_exists, (value, *items))):
+            yield value  # so that the message names what was typed
+            continue
+        while items:
+            count = next((n for n in range(len(items), 0, -1) if _exists(",".join(items[:n]))), 1)
+            name, items = ",".join(items[:count]), items[count:]
+            if name.strip():
+                yield os.path.expanduser(name if _exists(name) else name.strip().strip('"'))  # noqa: PTH111
+
+
+def _exists(name: str) -> bool:
+    return os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111 (pathlib's can raise)
+
+
+def read_files(names: Iterable[str], arguments: argparse.Namespace) -> "list[list[Pixels]]":
+    """Each file's pictures: a document's chosen pages, or just one."""
+    from visum.engine.messages import MOST_IMAGES
+    from visum.media.pages import DEFAULT_DPI, Document, check_dpi, parse_pages
+
+    ranges = None if arguments.pages is None else parse_pages(arguments.pages)
+    dpi = DEFAULT_DPI if arguments.dpi is None else arguments.dpi
+    check_dpi(dpi)
+    files, room = [], MOST_IMAGES
+    for name in names:
+        if not name:
+            raise visum.ImageError("--image is empty. Name a file.")
+        with Document(name) as document:
+            pages = list(islice(document.select(ranges if document.paged else None), room + 1))
+            if (room := room - len(pages)) < 0:
+                raise visum.RequestError(
+                    f"{name} brings the pictures past the limit of {MOST_IMAGES}. Use --pages, or `visum batch`."
+                )
+            files.append([document.render(page, dpi) for page in pages])
+    return files
+
+
+def place_pictures(prompt: str, files: "list[list[Pixels]]", raw: bool) -> list[Parts]:
+    """The prompts to answer: one, or with a single `<image>` one for each picture. A marker takes a file or a page."""
+    first, *following = (prompt.replace(RAW_MARKER, MEDIA_MARKER) if raw else prompt).split(MEDIA_MARKER)
+    llava_style = raw and RAW_MARKER in prompt
+    pictures = [picture for file in files for picture in file]
+    if not (prompt or pictures):
+        raise visum.RequestError("the prompt is empty. Give some text with -p, or a picture with --image.")
+    if not following:
+        return [[*pictures, prompt]]
+    if len(following) == 1 and llava_style and pictures:
+        return [[first, picture, *following] for picture in pictures]
+    if len(following) == len(pictures):
+        files = [[picture] for picture in pictures]
+    if len(following) != len(files):
+        marker = RAW_MARKER if llava_style else MEDIA_MARKER
+        raise visum.RequestError(
+            f"the prompt has {len(following)} {marker} for {len(files)} --image. Write one for each, or none."
+        )
+    parts: Parts = [first]
+    for file, text in zip(files, following, strict=True):
+        parts += [*file, text]
+    return [parts]
