@@ -42,7 +42,7 @@ class Prediction:
 class Decoder:
     def __init__(self, config: DecoderConfig, program: Program, backends: Backends) -> None:
         backend = backends.choose(program)
-        self._executable = backend.compile(program)
+        self.executable = backend.compile(program)
         self._no_rows = np.empty((0, config.width), np.float32)
         # Rounded to float32 at each step, as transformers does: at long contexts the rounding shows in the angles.
         exponents = np.arange(0, config.head_size, 2, dtype=np.float32) / np.float32(config.head_size)
@@ -52,7 +52,7 @@ class Decoder:
         self.stages = {"decode": backend.name}
 
     def new_state(self) -> SequenceState:
-        return self._executable.new_state()
+        return self.executable.new_state()
 
     def step(self, feeds: Sequence[Feed]) -> Work[list[list[Prediction]]]:
         """Advance each feed's state by its causal rows. If the work is dropped, no state has changed."""
@@ -79,7 +79,7 @@ class Decoder:
             "wanted": np.array(wanted, np.int32).reshape(-1, 1),
         }
         spans = [Span(feed.state, len(feed.ids), feed.window) for feed in feeds]
-        outputs = yield from self._executable.run(Call(inputs, spans=spans))
+        outputs = yield from self.executable.run(Call(inputs, spans=spans))
 
         ranks = outputs["ranks"].tolist()
         if not all(abs(total) < np.inf for _, total in ranks):

@@ -20,7 +20,7 @@ class Encoder:
     ) -> None:
         self._tower = tower
         self._backend = backends.choose(program)
-        self._executable = self._backend.compile(program)
+        self.executable = self._backend.compile(program)
         self.stages = {"encode": self._backend.name}
         self._resizer = None
         if resizer is None:
@@ -58,7 +58,7 @@ class Encoder:
         }
         if self._tower.rope_theta:
             inputs["rotation"] = np.concatenate([self._rotation(grid, self._tower.rope_theta) for grid in grids])
-        return self._executable.run(Call(inputs, views=counts))
+        return self.executable.run(Call(inputs, views=counts))
 
     def grid(self, view: Bytes) -> Grid:
         return view.shape[0] // self._tower.patch, view.shape[1] // self._tower.patch

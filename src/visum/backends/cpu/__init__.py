@@ -15,8 +15,7 @@ class CpuBackend(HostBackend):
     def __init__(self, precision: Precision, threads: int | None = None, instruction_set: str | None = None) -> None:
         instruction_set = instruction_set or abi.chosen_instruction_set()
         self.name = f"cpu/{instruction_set}"
-        self.threads = threads or usable_cpus()
-        self.engine = Engine(instruction_set, self.threads, precision == "exact")
+        self.engine = Engine(instruction_set, threads or usable_cpus(), precision == "exact")
 
     def declines(self, op: Op) -> str | None:
         if isinstance(op, Attention | CachedAttention) and op.head_size > abi.LARGEST_HEAD:

@@ -13,6 +13,7 @@ from visum.errors import BackendError
 DONE, PAUSED, OUT_OF_MEMORY, BAD_INDEX = range(4)
 EMBED, NORM, LINEAR, ATTENTION, CACHED_ATTENTION, SHORT_CONV, GATHER, INTERPOLATE, RANK = range(9)
 ACTIVATIONS = (None, "gelu", "gelu_tanh", "quick_gelu", "silu")
+CEILINGS = ("float32", "int16", "int8", "memory")  # operations, or bytes read
 STRIP = 32  # outputs in a packed strip, and slots in a cache block
 LARGEST_HEAD = 256
 

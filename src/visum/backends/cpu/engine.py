@@ -21,10 +21,18 @@ def aligned(size: int, make: Callable[..., Bytes] = np.empty) -> Bytes:
 class Engine:
     def __init__(self, instruction_set: str, threads: int, exact: bool) -> None:
         self.library = abi.open_library(instruction_set)
+        self.exact, self.threads = exact, threads
         self.handle = self.library.visum_engine_open(threads, exact)
         if not self.handle:
             raise BackendError(f"the system would not start {threads} threads. Ask for fewer with -t.")
         weakref.finalize(self, _close, self.library.visum_engine_close, self.handle, os.getpid()).atexit = False
+
+    def measure_ceiling(self, name: str) -> float:
+        """The best rate per second of one of `abi.CEILINGS`."""
+        rate = float(self.library.visum_measure_ceiling(self.handle, abi.CEILINGS.index(name)))
+        if not rate:
+            raise MemoryError
+        return rate
 
 
 def _close(close: Callable[[int], None], handle: int, owner: int) -> None:

@@ -2,6 +2,7 @@
 
 import ctypes
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -51,10 +52,10 @@ class CpuState(SequenceState):
 
 class CpuExecutable(Executable):
     def __init__(self, engine: Engine, program: Program) -> None:
-        self._engine = engine
-        self._program = program
+        self.engine = engine
+        self.program = program
         self.lowered = Lowered(engine, program)
-        self.op_seconds: NDArray[np.float64] | None = None  # when set, each lowered op adds its time to its entry
+        self.profiler: Callable[[Call, Sequence[float]], None] | None = None  # gets each lowered op's seconds
         self._values = (abi.Value * len(self.lowered.slots))(*((None, 0, slot.width) for slot in self.lowered.slots))
         self._arena = aligned(0)
         self._row_counts: dict[str, int] = {}
@@ -64,7 +65,7 @@ class CpuExecutable(Executable):
         weakref.finalize(self, engine.library.visum_workspace_close, self._workspace).atexit = False
 
     def new_state(self) -> CpuState:
-        shape, engine = self.lowered.state_shape, self._engine
+        shape, engine = self.lowered.state_shape, self.engine
         sizes = shape.attention_layers, shape.kv_heads, shape.head_size
         return CpuState(shape, engine.library.visum_cache_block_bytes(engine.handle, *sizes))
 
@@ -78,13 +79,17 @@ class CpuExecutable(Executable):
             spans[index] = abi.Span(state.address, *conv, state.length, span.rows, span.window)
         views = (ctypes.c_int32 * len(call.views))(*call.views)
         lists = map(ctypes.addressof, (self.lowered.ops, self._values, views, spans))
-        seconds = None if self.op_seconds is None else self.op_seconds.ctypes.data
-        native = abi.Call(*lists, seconds, len(self.lowered.ops), len(views), len(spans), *call.grid)
+        seconds = (ctypes.c_double * len(self.lowered.ops))() if self.profiler else None
+        native = abi.Call(
+            *lists, seconds and ctypes.addressof(seconds), len(self.lowered.ops), len(views), len(spans), *call.grid
+        )
         cursor = abi.Cursor()
-        arguments = self._engine.handle, self._workspace, ctypes.byref(native), ctypes.byref(cursor)
-        while abi.check(self._engine.library.visum_run(*arguments, SLICE_SECONDS)) == abi.PAUSED:
+        arguments = self.engine.handle, self._workspace, ctypes.byref(native), ctypes.byref(cursor)
+        while abi.check(self.engine.library.visum_run(*arguments, SLICE_SECONDS)) == abi.PAUSED:
             yield (cursor.op + cursor.task / max(cursor.tasks, 1)) / len(self.lowered.ops)
 
+        if self.profiler and seconds:
+            self.profiler(call, list(seconds))
         for state, conv in zip(states, convs or (), strict=False):
             state.conv = conv
         if self._arena.nbytes > _KEPT_ARENA_BYTES:
@@ -93,7 +98,7 @@ class CpuExecutable(Executable):
 
     def _bind(self, call: Call) -> dict[str, Floats]:
         """Point every slot at its memory. The kernels trust these sizes, so they are checked here."""
-        program, slot_of = self._program, self.lowered.slot_of
+        program, slot_of = self.program, self.lowered.slot_of
         counts = call.row_counts(program)
         if counts != self._row_counts:
             self._lay_out(counts)
@@ -111,7 +116,7 @@ class CpuExecutable(Executable):
 
     def _lay_out(self, counts: dict[str, int]) -> None:
         self._row_counts = {}
-        external = {*self._program.inputs.values(), *self._program.outputs.values()}
+        external = {*self.program.inputs.values(), *self.program.outputs.values()}
         slots = self.lowered.slots
         sizes = [0 if slot in external else -(-counts[slot.rows] * slot.width // 16) * 64 for slot in slots]
         if sum(sizes) > self._arena.nbytes:

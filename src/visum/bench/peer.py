@@ -1,0 +1,50 @@
+"""A race with llama.cpp on the same files, picture and threads. The two take turns, and each one's best counts."""
+
+import json
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from visum.bench.processes import Timed, run_timed
+from visum.bench.stages import DECODED_TOKENS, FILLER, QUESTION
+from visum.checkpoint.pairing import GgufPair
+from visum.errors import RequestError
+
+
+def find_programs(folder: Path) -> tuple[str, str]:
+    cli, bench = (shutil.which(name, path=folder) for name in ("llama-mtmd-cli", "llama-bench"))
+    if not cli or not bench:
+        raise RequestError(f"{folder} must hold llama-mtmd-cli and llama-bench. Give the bin folder of a build.")
+    return cli, bench
+
+
+def race(
+    programs: tuple[str, str], pair: GgufPair, image: Path, threads: int, rounds: int, own_flags: Sequence[str]
+) -> dict[str, Any]:
+    """The first token counts the whole process. llama.cpp gets the better of its two attention settings."""
+    cli, bench = programs
+    files = ["-m", pair.text.path, "--mmproj", pair.mmproj.path, "-t", threads, "-c", 4096, "--temp", 0]
+    question = ["--image", image, "-p", QUESTION, "-n", 1]
+    visum = [sys.executable, "-m", "visum", "run", "--json", *files, *own_flags]
+    decoding = ["-m", pair.text.path, "-t", threads, "-p", 0, "-n", DECODED_TOKENS, "-d", 256, "-r", 1, "-fa", "0,1"]
+    ours: list[Timed] = []
+    theirs: list[Timed] = []
+    our_rates, their_rates = [], []
+    for _ in range(rounds):
+        ours.append(run_timed([*visum, *question]))
+        theirs += [run_timed([cli, *files, *question, "--jinja", "--no-warmup", "-fa", fa]) for fa in ("on", "off")]
+        reply = json.loads(run_timed([*visum, "-p", FILLER, "-n", DECODED_TOKENS + 1, "--ignore-eos"]).output)
+        our_rates.append(1000 * DECODED_TOKENS / reply["timings"]["decode_ms"])
+        their_rates += [row["avg_ts"] for row in json.loads(run_timed([bench, *decoding, "-o", "json"]).output)]
+
+    def side(runs: list[Timed], rates: list[float]) -> dict[str, float]:
+        return {"first_token_s": min(runs).seconds, "peak_mb": min(runs).peak_mb, "tokens_per_second": max(rates)}
+
+    return {
+        "visum": side(ours, our_rates),
+        "llama.cpp": side(theirs, their_rates),
+        "first_token_ratio": min(theirs).seconds / min(ours).seconds,
+        "decode_ratio": max(our_rates) / max(their_rates),
+    }

@@ -1,0 +1,53 @@
+"""Timing whole processes."""
+
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from visum.errors import BackendError, RequestError
+
+_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+
+
+@dataclass(frozen=True, order=True)
+class Timed:
+    seconds: float
+    peak_mb: float
+    output: str
+
+
+def run_timed(command: Sequence[object]) -> Timed:
+    if not hasattr(os, "wait4"):
+        raise RequestError("timing another process needs Linux or macOS. Leave out --llama.")
+    with tempfile.TemporaryFile() as errors:
+        started = time.perf_counter()
+        words = [str(word) for word in command]
+        with subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors) as process:
+            output = process.stdout.read() if process.stdout else b""
+            _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - started
+        if status:
+            errors.seek(0)
+            raise BackendError(f"{words[0]} failed: {errors.read().decode(errors='replace').strip()[-300:]}")
+    return Timed(seconds, usage.ru_maxrss * _RSS_UNIT / 2**20, output.decode(errors="replace"))
+
+
+def own_peak_mb() -> float | None:
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT / 2**20
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return names[0] if names else platform.processor() or platform.machine()

@@ -1,0 +1,90 @@
+"""Timing one loaded model, stage by stage."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from visum.api.model import Model
+from visum.backends.cpu import abi
+from visum.backends.cpu.executable import CpuExecutable
+from visum.bench.work import Profile
+from visum.engine.frames import WINDOW
+from visum.layers.decoder import Decoder, Feed
+from visum.ops.backend import complete
+from visum.ops.tensor import Bytes
+
+QUESTION = "What does the text say?"
+FILLER = "1, 2, 3, 4, " * 20  # about 256 tokens
+DECODED_TOKENS = 128
+_DEPTH = 256
+
+
+def measure(model: Model, picture: Bytes, rounds: int, image_max_tokens: int | None) -> dict[str, Any]:
+    """Each stage's best time. On the native back end a further round, which is not timed, gives the profile."""
+
+    def first_token() -> Any:
+        return model.ask(QUESTION, picture, max_tokens=1, temperature=0, image_max_tokens=image_max_tokens)
+
+    def decode() -> Any:
+        return model.stream(FILLER, max_tokens=DECODED_TOKENS + 1, temperature=0, ignore_eos=True, decode="slow")
+
+    answers = [first_token() for _ in range(rounds)]
+    ms = {
+        stage: min(a.timings[f"{stage}_ms"] for a in answers) for stage in ("load", "preprocess", "encode", "prefill")
+    }
+    ms["decode"] = min(decode().result().timings["decode_ms"] for _ in range(rounds))
+    report: dict[str, Any] = {
+        "image_tokens": answers[0].image_tokens,
+        "prompt_tokens": len(answers[0].prompt_ids),
+        "stages": {stage: {"ms": spent} for stage, spent in ms.items()},
+        "tokens_per_second": 1000 * DECODED_TOKENS / ms["decode"],
+        "window_pass_in_steps": _window_cost(model._decoder, rounds),
+    }
+    encoder, decoder = model._encoder.executable, model._decoder.executable
+    if isinstance(encoder, CpuExecutable) and isinstance(decoder, CpuExecutable):
+        with _profiled(encoder) as encoding, _profiled(decoder) as prefill:
+            first_token()
+        stream = decode()
+        next(stream)
+        with _profiled(decoder) as decoding:
+            stream.result()
+        report["profiles"] = {"encode": encoding, "prefill": prefill, "decode": decoding}
+    return report
+
+
+def add_ceilings(report: dict[str, Any], model: Model) -> None:
+    """Turn the profiles into rates. Measuring the memory's rate takes much of it, so read the peak first."""
+    profiles: Mapping[str, Profile] = report.pop("profiles", {})
+    executable = model._decoder.executable
+    if not profiles or not isinstance(executable, CpuExecutable):
+        return
+    ceilings = {name: executable.engine.measure_ceiling(name) for name in abi.CEILINGS}
+    report["ceilings"] = {name: rate / 1e9 for name, rate in ceilings.items()}
+    for stage, profile in profiles.items():
+        ops = {name: cost.rates(ceilings) for name, cost in profile.costs.items()}
+        report["stages"][stage] = profile.total(report["stages"][stage]["ms"] / 1000).rates(ceilings) | {"ops": ops}
+
+
+@contextmanager
+def _profiled(executable: CpuExecutable) -> Iterator[Profile]:
+    executable.profiler = profile = Profile(executable)
+    yield profile
+    executable.profiler = None
+
+
+def _window_cost(decoder: Decoder, rounds: int) -> float:
+    """A pass of 12 rows, all with logits, as verified box decoding makes it, in single-token steps."""
+    state = decoder.new_state()
+    complete(decoder.step([Feed(state, [token % decoder.vocabulary for token in range(_DEPTH)])]))
+    state.mark()
+
+    def seconds(rows: int, window: int) -> float:
+        started = time.perf_counter()
+        complete(decoder.step([Feed(state, range(rows), rows, window)]))
+        state.rewind(_DEPTH)
+        return time.perf_counter() - started
+
+    window = 0 if state.shape.conv[0] else WINDOW
+    single, twelve = zip(*((seconds(1, 0), seconds(2 * WINDOW, window)) for _ in range(3 * rounds)), strict=True)
+    return float(min(twelve) / min(single))

@@ -1,0 +1,100 @@
+"""`visum bench`: speed by stage, beside the machine's ceilings and llama.cpp."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from visum.cli.flags import add_model_flags, load_model, load_settings
+from visum.errors import RequestError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_model_flags(parser)
+    parser.add_argument("--image", type=Path, help="the picture to encode (default: 640x480 of noise)")
+    parser.add_argument("--image-max-tokens", type=int, metavar="N", help="the most tokens that the picture may take")
+    parser.add_argument("--rounds", type=int, default=3, metavar="N", help="the best of N counts (default: 3)")
+    parser.add_argument("--llama", type=Path, metavar="DIR", help="race the llama-mtmd-cli and llama-bench in DIR")
+    parser.add_argument("--profile", action="store_true", help="also show each kind of op")
+    parser.add_argument("--json", action="store_true", help="print everything as one JSON object")
+
+
+def execute(arguments: argparse.Namespace) -> None:
+    import numpy as np
+
+    from visum.backends.cpu.threads import usable_cpus
+    from visum.bench import processes, stages
+    from visum.engine.options import check_number
+    from visum.media.images import read_image
+
+    rounds = check_number("--rounds", arguments.rounds, int, 1, 1000)
+    noise = np.random.default_rng(0).integers(0, 256, (480, 640, 3), np.uint8)
+    picture = read_image(arguments.image or noise)
+    threads = load_settings(arguments)["threads"] or usable_cpus()
+    # The race goes first: a child's peak memory starts from its parent's.
+    race = {"race": _race(arguments, threads, rounds)} if arguments.llama else {}
+    model = load_model(arguments, cache_mb=0)
+    report = {"model": model.name, "cpu": processes.cpu_name(), "threads": threads, "backend": model.backend}
+    report |= {"precision": arguments.precision} | stages.measure(model, picture, rounds, arguments.image_max_tokens)
+    report |= {"peak_mb": processes.own_peak_mb()} | race
+    stages.add_ceilings(report, model)
+    if arguments.json:
+        print(json.dumps(report))
+    else:
+        _show(report, arguments.profile)
+
+
+def _race(arguments: argparse.Namespace, threads: int, rounds: int) -> dict[str, Any]:
+    from visum.bench import peer
+    from visum.checkpoint.sources import GgufPair, open_model
+
+    if not arguments.image or arguments.image_max_tokens:
+        raise RequestError("a race needs one picture at full size for both sides. Give --image, and no token limit.")
+    programs, settings = peer.find_programs(arguments.llama), load_settings(arguments)
+    pair = open_model(settings["model"], settings["mmproj"])
+    if not isinstance(pair, GgufPair):
+        raise RequestError("llama.cpp reads only GGUF. Write a pair with visum convert, and give that as -m.")
+    own = [f"--{name}={settings[name]}" for name in ("precision", "backend", "device") if settings[name]]
+    return peer.race(programs, pair, arguments.image, threads, rounds, own)
+
+
+def _show(report: dict[str, Any], with_ops: bool) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    def cells(entry: dict[str, Any]) -> list[str]:
+        rated = [f"{entry['rate']:.0f} {entry['unit']}", f"{entry['share_of_ceiling']:.0%}"] if "rate" in entry else []
+        return [f"{entry['ms']:.1f}", *rated]
+
+    console = Console(markup=False, highlight=False)
+    backends = ", ".join(dict.fromkeys(report["backend"].values()))
+    console.print(
+        f"{report['model']}: {backends}, {report['precision']}, {report['threads']} threads of {report['cpu']}"
+    )
+    table = Table("Stage", box=None)
+    for heading in ("ms", "Rate", "Of the ceiling"):
+        table.add_column(heading, justify="right")
+    for stage, entry in report["stages"].items():
+        table.add_row(stage, *cells(entry))
+        for name, op in entry.get("ops", {}).items() if with_ops else ():
+            table.add_row(f"  {name}", *cells(op), style="dim")
+    console.print(table)
+    console.print(f"Prompt: {report['prompt_tokens']} tokens, {report['image_tokens']} of them the picture's")
+    console.print(
+        f"Decode: {report['tokens_per_second']:.1f} tokens/s; "
+        f"a 12-row pass costs {report['window_pass_in_steps']:.2f} single steps"
+    )
+    if report["peak_mb"]:
+        console.print(f"Peak memory: {report['peak_mb']:.0f} MB")
+    if ceilings := report.get("ceilings"):
+        rates = (f"{name} {rate:.0f} {'GB/s' if name == 'memory' else 'Gop/s'}" for name, rate in ceilings.items())
+        console.print(f"Ceilings: {', '.join(rates)}")
+    if race := report.get("race"):
+        table = Table("", "First token, s", "Tokens/s", "Peak MB", box=None)
+        for name in ("visum", "llama.cpp"):
+            side = race[name]
+            table.add_row(
+                name, f"{side['first_token_s']:.2f}", f"{side['tokens_per_second']:.1f}", f"{side['peak_mb']:.0f}"
+            )
+        table.add_row("visum's lead", f"{race['first_token_ratio']:.2f}x", f"{race['decode_ratio']:.2f}x")
+        console.print(table)
