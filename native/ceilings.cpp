@@ -8,20 +8,28 @@ namespace {
 constexpr int CHAINS = 12, STEPS = 1 << 20, TRIES = 5;
 constexpr int64_t READ_BYTES = 512 << 20;  // more than a last-level cache
 
-volatile int32_t opaque_zero = 0;
+// Makes the compiler forget what a register holds, so that it must compute every product.
+template <class Vector>
+INLINE void forget(Vector& value) {
+#if defined(__x86_64__)
+    asm volatile("" : "+x"(value));
+#elif defined(__aarch64__)
+    asm volatile("" : "+w"(value));
+#else
+    asm volatile("" : "+m"(value));
+#endif
+}
 
 template <class Sum, class Step>
 void multiply_in_registers(uint8_t* scratch, const Step& step) {
-    Sum sums[CHAINS], factors[2];
-    for (Sum& value : sums) value = Sum(splat(int32_t(opaque_zero)));
+    Sum sums[CHAINS] = {}, input{};
     for (int i = 0; i < STEPS; i++) {
-        for (Sum& value : factors) value = Sum(splat(int32_t(opaque_zero)));
         UNROLL for (int chain = 0; chain < CHAINS; chain++) {
-            if (chain % 2 == 0) factors[1] = Sum(splat(int32_t(opaque_zero)));
-            sums[chain] = step(sums[chain], chain % 2 ? factors[0] : factors[1], factors[1]);
+            forget(input);
+            sums[chain] = step(sums[chain], input, input);
         }
     }
-    std::memcpy(scratch, sums, sizeof sums);
+    UNROLL for (int chain = 0; chain < CHAINS; chain++) store(scratch + chain * sizeof(Sum), sums[chain]);
 }
 
 void read_through(const uint8_t* from, int64_t bytes, uint8_t* scratch) {

@@ -2,6 +2,6 @@
 
 import sys
 
-from visum.cli import main
+from visum.cli import start
 
-sys.exit(main())
+sys.exit(start())

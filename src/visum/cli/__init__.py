@@ -1,6 +1,7 @@
 """The `visum` command. Each subcommand is a module with `configure(parser)` and `execute(arguments)`."""
 
 import argparse
+import gc
 import os
 import sys
 import warnings
@@ -54,6 +55,15 @@ def main(words: Sequence[str] | None = None) -> int:
         _drop_unwritten_output()
         note(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}.")
     return 1
+
+
+def start() -> int:
+    """`main` as a process of its own, whose start and exit count in the wait for an answer."""
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # or NumPy's idle threads spin on the kernels' cores
+    gc.set_threshold(100_000)  # importing makes many objects and no garbage
+    status = main()
+    gc.freeze()  # Python's last collections would only walk over them again
+    return status
 
 
 def _execute(words: Sequence[str]) -> int:
