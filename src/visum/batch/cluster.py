@@ -1,0 +1,166 @@
+"""Running a job on Ray Data. Ray schedules and retries; only the driver writes results."""
+
+import importlib.util
+import json
+import logging
+import os
+import socket
+import statistics
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+from urllib.parse import urlsplit
+
+from visum.api.loading import load as load_model
+from visum.batch.identity import fingerprint
+from visum.batch.inputs import Item
+from visum.batch.job import Job, Line
+from visum.batch.runner import answer_items
+from visum.checkpoint.sources import open_model
+from visum.errors import BackendError, Error, ModelError, RequestError
+
+LOCAL = "local"  # Ray's own word for a new instance on this machine
+_OBJECT_STORE_BYTES = 256 << 20  # it holds names and answers, never pixels
+_CONNECT_SECONDS = 10
+_BLOCKS_PER_ACTOR = 4  # at least, so that the actors finish together
+
+
+class Actors(NamedTuple):
+    """How many actors a job asks for, and what each gets."""
+
+    number: int
+    cpus: int
+    gpus: int
+
+
+def check_cluster(address: str, load: Mapping[str, Any]) -> None:
+    """Fail early: Ray itself retries a wrong address for minutes."""
+    if not all(map(importlib.util.find_spec, ("ray", "pyarrow"))):
+        raise BackendError("--ray needs Ray Data. Install visum with its ray extra: pip install '.[ray]'")
+    if ":" in (load["device"] or ""):
+        raise RequestError(f"Ray gives each actor its own GPU, so it cannot use {load['device']}. Use --device cuda.")
+    if address in (LOCAL, "auto"):
+        return
+    try:
+        place = urlsplit(f"//{address}")
+        if not (place.hostname and place.port) or place.path:
+            raise ValueError("it is not HOST:PORT")
+        socket.create_connection((place.hostname, place.port), _CONNECT_SECONDS).close()
+    except (OSError, ValueError) as error:
+        raise BackendError(
+            f"there is no Ray cluster at {address} ({error}). "
+            "On a node of the cluster, give the head's HOST:PORT, or auto."
+        ) from error
+
+
+def plan_actors(nodes: Sequence[Mapping[str, float]], load: Mapping[str, Any]) -> Actors:
+    """One actor on each GPU or else, unless `threads` is set, on each node of the usual size."""
+    threads = load["threads"]
+    sizes = [(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in nodes if node.get("CPU", 0) >= 1]
+    if not sizes:
+        raise BackendError("the Ray cluster has no node with a CPU. Start a worker node.")
+    with_gpus = [(cpus, gpus) for cpus, gpus in sizes if gpus]
+    if load["device"] == "cuda" and not with_gpus:
+        raise BackendError("the Ray cluster has no GPU. Add a node that has one, or leave out --device cuda.")
+    may_use_torch = load["backend"] == "torch" or (load["backend"] == "auto" and importlib.util.find_spec("torch"))
+    if with_gpus and may_use_torch and load["device"] in (None, "cuda"):
+        each = threads or max(1, min(cpus // gpus for cpus, gpus in with_gpus))
+        actors = Actors(sum(min(gpus, cpus // each) for cpus, gpus in with_gpus), each, 1)
+    else:
+        each = threads or statistics.median_high(cpus for cpus, _ in sizes)
+        actors = Actors(sum(cpus // each for cpus, _ in sizes), each, 0)
+    if actors.number < 1:
+        raise BackendError(f"no node of the Ray cluster has {threads} CPUs for an actor. Lower -t, or leave it out.")
+    return actors
+
+
+@contextmanager
+def connected(address: str) -> Iterator[None]:
+    if address == LOCAL:
+        # Ray reads these on import. Without the second, it listens on the network and not on the loopback.
+        os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    import ray
+
+    quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    try:
+        if address == LOCAL:
+            # Even with the dashboard and usage statistics off, this server would ask for cloud metadata.
+            with mock.patch("ray._private.services.start_api_server", return_value=("", None)):
+                ray.init(LOCAL, include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES, **quiet)
+        else:
+            ray.init(address, **quiet)
+    except (ConnectionError, RuntimeError) as error:
+        raise BackendError(f"Ray cannot be reached or started: {error}") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def answer_on_ray(
+    load: Mapping[str, Any], model_fingerprint: str, job: Job, items: Iterable[Item], count: int
+) -> Generator[Line, None, None]:
+    """`load` holds the arguments of `visum.load`, and `count` is the number of items. Ray must be connected."""
+    import pyarrow
+    import ray.data
+
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = False
+    context.execution_no_progress_timeout_s = -1  # a large model on a CPU can need hours for one block
+
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    actors = plan_actors([node["Resources"] for node in nodes if node["Alive"]], load)
+    number = min(actors.number, count)
+    block_size = max(1, min(count // (number * _BLOCKS_PER_ACTOR), 2 * load["parallel"]))
+    texts = map(json.dumps, items)  # Arrow's strings cannot hold a file name that is not UTF-8
+    blocks = [pyarrow.table({"item": block}) for block in iter(lambda: list(islice(texts, block_size)), [])]
+    answers = ray.data.from_arrow(blocks).map_batches(
+        _Actor,
+        fn_constructor_args=(_portable(load) | {"threads": actors.cpus}, model_fingerprint, job),
+        batch_size=None,
+        # The pool may shrink, so that an idle actor makes room for one whose node has died.
+        compute=ray.data.ActorPoolStrategy(
+            min_size=1, max_size=number, initial_size=number, max_tasks_in_flight_per_actor=2
+        ),
+        num_cpus=actors.cpus,
+        num_gpus=actors.gpus,
+    )
+    try:
+        for batch in answers.iter_batches(batch_size=None, prefetch_batches=0):
+            if "failure" in batch:
+                raise BackendError(f"on the Ray node {batch['failure'][0]}")
+            yield from map(json.loads, batch["line"])
+    except ray.exceptions.RayError as error:
+        raise BackendError(
+            f"Ray gave up: {str(error).strip().splitlines()[-1]} Check that every node has this version of visum, "
+            "then run the same command again."
+        ) from error
+
+
+def _portable(load: Mapping[str, Any]) -> dict[str, Any]:
+    """An actor has another working folder."""
+    paths = {name: Path(load[name]).expanduser() for name in ("model", "mmproj") if load[name]}
+    return {**load, **{name: str(path.absolute()) for name, path in paths.items() if path.exists()}}
+
+
+class _Actor:
+    def __init__(self, load: Mapping[str, Any], model_fingerprint: str, job: Job) -> None:
+        self._job, self._parallel = job, load["parallel"]
+        self._failure = None  # sent as a row, because Ray would bury the message in tracebacks
+        try:
+            if fingerprint(open_model(load["model"], load["mmproj"])) != model_fingerprint:
+                raise ModelError(f"{load['model']} is not the driver's model. Give every node the same files.")
+            self._model = load_model(**load)
+            job.check(self._model)
+        except Error as error:
+            self._failure = f"{socket.gethostname()}: {error}"
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, list[str]]:
+        if self._failure:
+            return {"failure": [self._failure]}
+        items = [Item(*json.loads(text)) for text in batch["item"]]
+        return {"line": [json.dumps(line) for line in answer_items(self._model, self._job, items, self._parallel)]}

@@ -1,0 +1,83 @@
+"""Results as a table or as a COCO data set."""
+
+import csv
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, TextIO
+
+from visum.api.coco import write_coco
+from visum.api.grounding import Finding
+from visum.batch.disk_set import DiskSet
+from visum.batch.job import Job, Line
+
+_NUMBER = re.compile(r"-[0-9.,]*[0-9]([eE][-+]?[0-9]+)?")
+# The full-width signs start a formula in East Asian editions of Excel.
+_FORMULA = re.compile(r"[\t\r]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
+_OWN_COLUMNS = ("file", "page", "error")
+
+
+def export_csv(file: TextIO, job: Job, lines: Iterable[Line]) -> None:
+    """A row for each line, or for each object that was located. `lines` is read twice under a schema."""
+    if job.locates:
+        names, rows = ["label", "x1", "y1", "x2", "y2", "finish_reason"], _object_rows
+    elif "schema" in job.options:
+        names, rows = _schema_fields(job, lines), _field_rows
+    else:
+        names, rows = ["text", "finish_reason"], _text_rows
+    file.write("\N{BYTE ORDER MARK}")  # without it, Excel reads the file in the system's code page
+    table = csv.writer(file)
+    headings = [f"answer.{name}" if name in _OWN_COLUMNS else name for name in names]
+    table.writerow(map(_cell, ["file", "page", *headings, "error"]))
+    for line in lines:
+        for row in rows(line) if "text" in line else [{}]:
+            table.writerow(map(_cell, [line["file"], line["page"], *map(row.get, names), line.get("error")]))
+
+
+def export_coco(file: TextIO, lines: Iterable[Line]) -> None:
+    """`lines` is read twice. A page of a document is named as a viewer would open it: scan.pdf#page=2."""
+    documents = DiskSet()
+    for line in lines:
+        if (line["page"] or 1) > 1:
+            documents.add(line["path"])
+
+    def picture(line: Line) -> tuple[str, tuple[int, int], list[Finding]]:
+        paged = line["path"] in documents or line["file"].lower().endswith(".pdf")
+        name = f"{line['file']}#page={line['page']}" if paged else line["file"]
+        findings = [Finding(found["label"], found.get("box"), found.get("point")) for found in line["objects"]]
+        return name, (line["width"], line["height"]), findings
+
+    write_coco(file, (picture(line) for line in lines if "text" in line))
+
+
+def _text_rows(line: Line) -> Iterator[dict[str, Any]]:
+    yield line
+
+
+def _object_rows(line: Line) -> Iterator[dict[str, Any]]:
+    """A picture in which nothing was found keeps a row."""
+    for found in line["objects"] or [{}]:
+        place = zip(("x1", "y1", "x2", "y2"), found.get("box") or found.get("point", ()), strict=False)
+        yield {"label": found.get("label"), **dict(place), "finish_reason": line["finish_reason"]}
+
+
+def _field_rows(line: Line) -> Iterator[dict[str, Any]]:
+    answer = json.loads(line["text"])
+    yield answer if isinstance(answer, dict) else {"answer": answer}
+
+
+def _schema_fields(job: Job, lines: Iterable[Line]) -> list[str]:
+    """The schema's properties, then any others that the answers have, as they may through $ref or anyOf."""
+    names = dict.fromkeys((job.options["schema"] or {}).get("properties", ()))
+    for line in lines:
+        if "text" in line:
+            names |= dict.fromkeys(next(_field_rows(line)))
+    return list(names)
+
+
+def _cell(value: object) -> str:
+    if value is None:
+        return ""
+    if not isinstance(value, str):
+        return json.dumps(value, ensure_ascii=False)
+    return f"'{value}" if _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value

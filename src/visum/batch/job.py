@@ -1,0 +1,91 @@
+"""What is asked about each picture, and the line of results that an answer becomes."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from visum.api.grounding import read_findings, task_prompt
+from visum.api.model import Model
+from visum.api.stream import Stream
+from visum.engine.options import Options, check_options
+from visum.engine.results import Answer
+from visum.errors import ContextError, RequestError
+from visum.media.pages import DEFAULT_DPI, check_dpi
+from visum.media.pixels import Pixels
+
+Line: TypeAlias = dict[str, Any]  # one line of a results file; docs/batch.md lists the keys
+
+_BLANK_PICTURE = np.zeros((64, 64, 3), np.uint8)
+
+
+@dataclass(frozen=True)
+class Job:
+    """Checks itself as far as it can without a model."""
+
+    prompt: Sequence[str | None]  # texts, with None in the picture's place
+    options: Options = field(default_factory=Options)
+    system: str | None = None
+    raw: bool = False
+    locates: bool = False
+    dpi: float = DEFAULT_DPI
+
+    def __post_init__(self) -> None:
+        check_dpi(self.dpi)
+        if self.constrained:
+            from visum.engine.constraints import compile_grammar
+
+            compile_grammar(self.options)
+        if self.locates and (self.constrained or self.system is not None):
+            raise RequestError("a locate task takes no schema, grammar or system message. Leave it out.")
+
+    @property
+    def constrained(self) -> bool:
+        return "schema" in self.options or "grammar" in self.options
+
+    def check(self, model: Model) -> None:
+        """Raise, once, what would otherwise fail every item."""
+        if self.locates and not model.locates:
+            raise RequestError(f"{model.name} is a {model.family} model and gives no boxes. Use LocateAnything.")
+        with suppress(ContextError):  # a picture of another shape may need fewer tokens
+            self.start(model, _BLANK_PICTURE).close()
+
+    def start(self, model: Model, pixels: Pixels) -> Stream:
+        parts = [pixels if part is None else part for part in self.prompt]
+        return model.stream(parts, system=self.system, raw=self.raw, **self.options)
+
+    def read(self, answer: Answer, name: str, size: tuple[int, int]) -> Line:
+        """The keys that hold the answer about the picture with this name, width and height."""
+        if cause := self._cut_short(answer):
+            return {"error": f"the answer for {name} is incomplete: {cause}", "partial": answer.text}
+        line: Line = {"text": answer.text, "finish_reason": answer.finish_reason}
+        if self.locates:
+            findings = read_findings(answer.text, size)
+            line |= {"width": size[0], "height": size[1], "objects": [finding.as_json() for finding in findings]}
+            if findings.skipped:
+                line["skipped"] = findings.skipped
+        return line
+
+    def _cut_short(self, answer: Answer) -> str | None:
+        if self.constrained and answer.finish_reason == "length":
+            return f"it reached the limit of {len(answer.output_ids)} tokens. Raise -n or -c, with another output file."
+        if self.constrained and answer.finish_reason == "loop":
+            return "the model repeated itself. Bound the answer, as maxLength and maxItems do in a schema."
+        if "schema" in self.options:
+            try:
+                json.loads(answer.text)
+            except ValueError:
+                return "it is not whole JSON. Leave out any stop string."
+        return None
+
+
+def make_job(prompt: str | Sequence[str], task: str | None, system: str | None, dpi: float, options: Options) -> Job:
+    """From the arguments of the public functions. With a task, `prompt` holds its phrases."""
+    if task is not None:
+        prompt = task_prompt(task, prompt)
+    elif not isinstance(prompt, str):
+        raise RequestError("the prompt must be a string. Give one, or a locate task.")
+    return Job((None, prompt), check_options(options), system, locates=task is not None, dpi=dpi)

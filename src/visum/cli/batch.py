@@ -1,0 +1,160 @@
+"""`visum batch`: an answer for every picture and page in some folders, in a file that a later run continues."""
+
+import argparse
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import visum
+from visum.api.grounding import TASKS, task_prompt
+from visum.cli import flags
+from visum.cli.pictures import MEDIA_MARKER, RAW_MARKER
+from visum.cli.terminal import exit_on_interrupt, note
+
+if TYPE_CHECKING:
+    from visum.batch.inputs import Inputs
+    from visum.batch.job import Job, Line
+    from visum.batch.results import Results
+    from visum.batch.resume import Remaining
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s -m MODEL (-p TEXT | --locate PHRASE) -o FILE [options] PATH..."
+    parser.epilog = "The same command continues an interrupted job and retries its failures."
+    add = parser.add_argument_group("inputs").add_argument
+    add("paths", nargs="*", metavar="PATH", help="a picture, a PDF, a folder or a quoted pattern such as '**/*.jpg'")
+    add("--files-from", type=Path, action="append", default=[], metavar="FILE", help="a list with one path a line")
+    add("--pages", metavar="RANGES", help="of each PDF or multi-page TIFF, as in 1-3,7,10- (default: all)")
+    add("--dpi", type=float, metavar="N", help="the resolution of PDF pages (default: 144)")
+    add = parser.add_argument_group("results").add_argument
+    add("-o", "--output", type=Path, required=True, metavar="FILE", help="JSON Lines, one for each picture or page")
+    add("--csv", type=Path, metavar="FILE", help="also export a table, with a column for each field of a schema")
+    add("--coco", type=Path, metavar="FILE", help="also export what was located as COCO annotations")
+    flags.add_prompt_flags(parser)
+    add = parser.add_argument_group("locating, in place of a prompt").add_argument
+    add("--locate", action="append", default=[], metavar="PHRASE", help="what to find; repeatable")
+    add("--task", type=str.lower, choices=TASKS, help="as in `visum locate` (default: detect)")
+    flags.add_model_flags(parser)
+    add = parser.add_argument_group("scale").add_argument
+    add("-np", "--parallel", type=int, default=8, metavar="N", help="answers that a model writes at once (default: 8)")
+    add("--ray", nargs="?", const="local", metavar="ADDRESS", help="run on this Ray cluster, or on a new local one")
+    flags.add_generation_flags(parser)
+    parser.set_defaults(refuse=parser.error)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    # The results file is whole at every moment, so Ctrl-C need not wait for a page, a model or Ray.
+    with exit_on_interrupt():
+        return _execute(arguments)
+
+
+def _execute(arguments: argparse.Namespace) -> int:
+    from visum.batch.identity import job_settings
+    from visum.batch.results import Results
+    from visum.batch.resume import Remaining
+    from visum.batch.tally import Tally
+    from visum.checkpoint.sources import open_model
+    from visum.engine.options import check_number
+
+    if arguments.ray not in (None, "local", "auto") and (":" not in arguments.ray or os.path.lexists(arguments.ray)):
+        arguments.paths.append(arguments.ray)  # `--ray scans/` names no address
+        arguments.ray = "local"
+    job = _job(arguments)
+    parallel = check_number("--parallel", arguments.parallel, int, 1, 1024)
+    load: dict[str, Any] = flags.load_settings(arguments) | {"parallel": parallel, "cache_mb": 0}
+    results = Results(arguments.output)
+    exports = [path for path in (arguments.csv, arguments.coco) if path]
+    inputs = _inputs(arguments, [results.path, results.record_path, *exports])
+    if arguments.ray:
+        from visum.batch.cluster import check_cluster
+
+        check_cluster(arguments.ray, load)
+
+    with results:
+        if len({results.check_export(path) for path in exports}) < len(exports):
+            raise visum.RequestError("--csv and --coco name the same file. Give each its own.")
+        remaining = Remaining(inputs, results)
+        if not (remaining or remaining.done):
+            raise visum.RequestError("the paths hold no picture or PDF that is not hidden. Check them.")
+        settings = job_settings(job, open_model(load["model"], load["mmproj"], progress=os.isatty(2)), load)
+        results.check_settings(settings)
+        with _answers(arguments.ray, load, settings["model"], job, remaining) as lines:
+            results.begin(settings, remaining.supersedes)
+            with Tally(len(remaining), note) as tally:
+                for line in lines:
+                    results.write(line)
+                    tally.count(line)
+        note(f"{arguments.output}: {tally.summary(remaining.done, inputs.passed_over)}")
+        _export(arguments, job, results)
+    return 1 if tally.failed else 0
+
+
+def _job(arguments: argparse.Namespace) -> "Job":
+    from visum.batch.job import Job
+    from visum.media.pages import DEFAULT_DPI
+
+    prompt, system = flags.read_prompt(arguments)
+    locates = bool(arguments.locate or arguments.task)
+    if locates == (prompt is not None):
+        arguments.refuse("give either a prompt (-p or -f) or something to find (--locate or --task).")
+    if arguments.coco and not locates:
+        arguments.refuse("--coco exports boxes and points, so it needs --locate or --task.")
+    dpi = DEFAULT_DPI if arguments.dpi is None else arguments.dpi
+    options = flags.generation_options(arguments)
+    if prompt is None:
+        text = task_prompt(arguments.task or "detect", arguments.locate)
+        return Job((None, text), options, system, locates=True, dpi=dpi)
+
+    raw = RAW_MARKER in prompt
+    if raw and system is not None:
+        raise visum.RequestError(f"-sys needs the chat template, and {RAW_MARKER} skips it. Leave one out.")
+    before, *after = prompt.replace(RAW_MARKER, MEDIA_MARKER).split(MEDIA_MARKER)
+    if len(after) > 1:
+        raise visum.RequestError(f"the prompt has {len(after)} markers, and each answer has one picture. Keep one.")
+    return Job((before, None, *after) if after else (None, before), options, system, raw, dpi=dpi)
+
+
+def _inputs(arguments: argparse.Namespace, outputs: list[Path]) -> "Inputs":
+    from visum.batch.inputs import Inputs
+
+    if not (arguments.paths or arguments.files_from):
+        arguments.refuse("there is no input. Name files or folders, or a list of them with --files-from.")
+    inputs = Inputs(arguments.pages, exclude=[*outputs, *arguments.files_from])
+    for path in arguments.paths:
+        inputs.add(path)
+    for listing in arguments.files_from:
+        inputs.add_list(listing)
+    return inputs
+
+
+@contextmanager
+def _answers(
+    address: str | None, load: dict[str, Any], model_fingerprint: str, job: "Job", items: "Remaining"
+) -> "Iterator[Iterator[Line]]":
+    if not items:
+        yield iter(())
+    elif address:
+        from visum.batch.cluster import answer_on_ray, connected
+
+        with connected(address), closing(answer_on_ray(load, model_fingerprint, job, items, len(items))) as lines:
+            yield lines
+    else:
+        from visum.batch.runner import answer_items
+
+        model = visum.load(**load)
+        job.check(model)
+        with closing(answer_items(model, job, items, load["parallel"])) as lines:
+            yield lines
+
+
+def _export(arguments: argparse.Namespace, job: "Job", results: "Results") -> None:
+    from visum.batch.export import export_coco, export_csv
+
+    if arguments.csv:
+        with results.exporting(arguments.csv) as file:
+            export_csv(file, job, results)
+    if arguments.coco:
+        with results.exporting(arguments.coco) as file:
+            export_coco(file, results)
