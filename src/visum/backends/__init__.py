@@ -1,6 +1,7 @@
 """Choosing back ends, and the one among them that runs each stage."""
 
 import importlib.util
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -37,6 +38,8 @@ def open_backends(name: str, precision: Precision, threads: int | None, device: 
 
     if name not in BACKEND_NAMES:
         raise BackendError(f"there is no back end {name!r}. Choose from {', '.join(BACKEND_NAMES)}.")
+    if device is not None:
+        device = _device_name(device)
     if device not in (None, "cpu") and name in ("cpu", "numpy"):
         raise BackendError(f"the {name} back end cannot run on device {device!r}. Use the torch back end.")
     if name == "numpy":
@@ -50,8 +53,19 @@ def open_backends(name: str, precision: Precision, threads: int | None, device: 
     if required and importlib.util.find_spec("torch") is None:
         raise BackendError("the torch back end needs PyTorch. Install visum with its gpu extra: pip install '.[gpu]'")
     if required or (name == "auto" and device is None and gpu_likely()):
-        from visum.backends.torch import TorchBackend, find_gpu
+        try:
+            from visum.backends.torch import TorchBackend, find_gpu
+        except (ImportError, OSError) as fault:
+            remedy = "Install visum's gpu extra again, or use --backend cpu."
+            raise BackendError(f"PyTorch is installed but cannot be loaded: {fault}. {remedy}") from fault
 
         if required or find_gpu():
             chain.insert(0, TorchBackend(precision, threads, device or find_gpu() or "cpu"))
     return Backends(chain)
+
+
+def _device_name(device: object) -> str:
+    name = str(device).lower()  # a torch.device prints as its name
+    if not re.fullmatch(r"cpu|mps|cuda(:[0-9]+)?", name):
+        raise BackendError(f"there is no device {device!r}. Choose cpu, cuda, cuda:N (the GPU numbered N) or mps.")
+    return name

@@ -1,7 +1,9 @@
 """Whether importing PyTorch, which takes a second or more, could turn up a GPU."""
 
 import importlib.util
+import os
 import platform
+import re
 import sys
 from pathlib import Path
 
@@ -10,10 +12,20 @@ _LINUX_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 
 def gpu_likely() -> bool:
-    if sys.platform == "darwin":
-        has_driver = platform.machine() == "arm64"
-    elif sys.platform == "win32":
-        has_driver = Path("C:/Windows/System32/nvcuda.dll").exists()
-    else:
-        has_driver = any(Path(device).exists() for device in _LINUX_DEVICES)
-    return has_driver and importlib.util.find_spec("torch") is not None
+    if sys.platform == "darwin":  # every build for Apple silicon has MPS
+        return platform.machine() == "arm64" and importlib.util.find_spec("torch") is not None
+    drivers = ("C:/Windows/System32/nvcuda.dll",) if sys.platform == "win32" else _LINUX_DEVICES
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden and any(Path(driver).exists() for driver in drivers) and _torch_has_gpu_code()
+
+
+def _torch_has_gpu_code() -> bool:
+    """torch/version.py names the CUDA or ROCm release of a build, and has None for both in a CPU-only one."""
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        return False
+    try:
+        facts = Path(spec.origin).with_name("version.py").read_text(encoding="utf-8")
+    except OSError:
+        return True  # packaged in some other way, so only importing it can tell
+    return re.search(r"""^(cuda|hip)\b.*= *['"]\d""", facts, re.MULTILINE) is not None
