@@ -1,0 +1,1 @@
+"""Comparing visum with a reference, stage by stage."""

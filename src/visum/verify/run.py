@@ -1,0 +1,161 @@
+"""A whole verification: check the request, trace the reference, free it, then trace visum and compare."""
+
+import gc
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+
+from visum.api.loading import MOST_THREADS
+from visum.backends import Backends, open_backends
+from visum.checkpoint.folder import Checkpoint
+from visum.checkpoint.sources import open_model
+from visum.engine.caches import ImageCache
+from visum.engine.messages import choose_template, render
+from visum.engine.options import check_number
+from visum.engine.prompt import prepare
+from visum.errors import BackendError, ModelError, RequestError
+from visum.families.base import Family
+from visum.families.registry import open_family
+from visum.ops.backend import Precision
+from visum.verify.causes import Evidence
+from visum.verify.file_differences import differing_settings
+from visum.verify.report import PictureReport, Report
+from visum.verify.stages import compare
+from visum.verify.sweep import picture_at, sweep_sizes
+from visum.verify.tolerances import tolerances
+from visum.verify.trace import Question, Trace
+from visum.verify.visum_side import VisumSide, as_prompt
+
+_WITH_REFERENCE = ("idefics3", "lfm2_vl", "lfm2-vl", "llava", "llava_next", "llava-qwen2")  # model types
+_EXTRA = ("torch", "torchvision", "transformers")
+
+
+def verify(
+    model: str,
+    mmproj: str | None,
+    questions: Sequence[Question],
+    *,
+    against: str | None = None,
+    sweep: bool = False,
+    precision: Precision = "exact",
+    backend: str = "auto",
+    device: str | None = None,
+    threads: int | None = None,
+    context: int | None = None,
+    chat_template: str | None = None,
+    progress: bool = False,
+    announce: Callable[[str], None] = lambda step: None,
+) -> Report:
+    """With `progress`, a download shows a bar. `announce` is told of each long step before it starts."""
+    threads = None if threads is None else check_number("threads", threads, int, 1, MOST_THREADS)
+    context = None if context is None else check_number("context", context, int, 1, math.inf)
+    backends = open_backends(backend, precision, threads, device)
+    family = open_family(open_model(model, mmproj, progress=progress))
+    used = family.record().weights.used
+    checkpoint, source = _source_of(family, against, progress)
+    independent = checkpoint.config.values["model_type"] in _WITH_REFERENCE
+    if independent and (missing := [name for name in _EXTRA if find_spec(name) is None]):
+        raise BackendError(
+            f"verify needs {', '.join(missing)}. Install visum with its verify extra: pip install '.[verify]'"
+        )
+    if not independent and source is family and backend == "numpy":
+        raise RequestError(
+            f"{family.name} is checked against its checkpoint on NumPy, so this would compare a run with itself. "
+            "Choose another --backend, or give a GGUF pair and --against."
+        )
+    if family.licence:
+        warnings.warn(family.licence[1], stacklevel=2)
+    if sweep:
+        first = questions[0]
+        swept = [replace(first, name="sweep", pixels=picture_at(first.pixels, size)) for size in sweep_sizes(family)]
+        questions = [*questions, *(replace(each, name="sweep {}x{}".format(*each.size)) for each in swept)]
+    context = context or family.decoder.context
+    _check_questions(family, questions, backends, context, chat_template)
+
+    notes = list(differing_settings(family, source))
+    announce("loading the reference")
+    if independent:
+        reference, traces = _trace_transformers(checkpoint, questions, threads, announce)
+    else:
+        reference, traces = _trace_numpy(source, questions, context, announce)
+        notes.append(
+            f"transformers does not implement {family.name}, and a checkpoint's code is never run. This compares "
+            "visum with its own NumPy back end on the checkpoint, so a fault that both share does not show"
+        )
+    gc.collect()  # a model's modules refer to each other
+
+    announce("loading visum")
+    side = VisumSide(family, backends, context, chat_template)
+    limits = tolerances(used, family.tower.blocks, precision, converted=source is not family)
+    pictures = []
+    for question in questions:
+        announce(f"visum: {question.name}")
+        expected = traces.pop(0)
+        found = side.trace(question, expected.answer)
+        picture = PictureReport(question.name, question.size, compare(found, expected, limits, family.tower.std), None)
+        cause = picture.first and Evidence(family, source, found, expected).cause(picture.first)
+        pictures.append(replace(picture, cause=cause))
+    return Report(family.origin, precision, side.model.backend, f"{reference}, on {source.origin}", notes, pictures)
+
+
+def _source_of(family: Family, against: str | None, progress: bool) -> tuple[Checkpoint, Family]:
+    checkpoint = family.source if against is None else open_model(against, progress=progress)
+    if not isinstance(checkpoint, Checkpoint):
+        problem = f"{family.origin}: a GGUF pair needs" if against is None else f"{against} is GGUF, and verify needs"
+        raise ModelError(
+            f"{problem} the checkpoint that it was converted from. Give that folder or hub name as --against CHECKPOINT."
+        )
+    source = family if against is None else open_family(checkpoint)
+    ours, theirs = (f"{each.name} of widths {each.tower.width} and {each.decoder.width}" for each in (family, source))
+    if ours != theirs:
+        raise ModelError(
+            f"{against} is {theirs}, and {family.origin} is {ours}. Give --against the model's own checkpoint."
+        )
+    source.record()
+    return checkpoint, source
+
+
+def _check_questions(
+    family: Family, questions: Sequence[Question], backends: Backends, context: int, chat_template: str | None
+) -> None:
+    """Whatever visum would refuse is refused before the reference's long run."""
+    template, tokenizer = choose_template(family, chat_template), family.tokenizer
+    for question in questions:
+        prepare(
+            family,
+            *render(family, template, as_prompt(question), (), question.system, question.raw),
+            add_bos=tokenizer.adds_bos,
+            budget=None,
+            context=context,
+            vocabulary=tokenizer.size,
+            host=backends.host,
+            cache=ImageCache(0),
+        )
+
+
+def _trace_transformers(
+    checkpoint: Checkpoint, questions: Sequence[Question], threads: int | None, announce: Callable[[str], None]
+) -> tuple[str, list[Trace]]:
+    from visum.verify.reference_side import TransformersSide
+
+    side = TransformersSide(checkpoint, threads)
+    return side.name, _trace_all(side.trace, questions, announce)
+
+
+def _trace_numpy(
+    source: Family, questions: Sequence[Question], context: int, announce: Callable[[str], None]
+) -> tuple[str, list[Trace]]:
+    side = VisumSide(source, open_backends("numpy", "exact", None, None), context, None)
+    return "visum's NumPy back end", _trace_all(side.trace, questions, announce)
+
+
+def _trace_all(
+    trace: Callable[[Question], Trace], questions: Sequence[Question], announce: Callable[[str], None]
+) -> list[Trace]:
+    traces = []
+    for question in questions:
+        announce(f"reference: {question.name}")
+        traces.append(trace(question))
+    return traces
