@@ -19,8 +19,9 @@ class Conversation:
     A turn joins `messages` once its answer has been read to the end. One that fails or is stopped leaves no trace.
     """
 
-    def __init__(self, start: Callable[..., Stream], system: str | None) -> None:
+    def __init__(self, start: Callable[..., Stream], system: str | None, spaces_answers: bool) -> None:
         self._start, self._system = start, system
+        self._space = " " if spaces_answers else ""
         self.messages: list[Message] = []
         self._caches = Caches(math.inf)
 
@@ -44,12 +45,13 @@ class Conversation:
     ) -> Stream:
         parts = [part if isinstance(part, str) else _kept(part) for part in as_list(prompt)]
         turn = Message("user", [*map(_kept, as_list(images)), *parts])
+        messages = self.messages  # not the list that a later `clear` begins
 
         def remember(answer: Answer) -> None:
-            # A template writes its own space before an earlier answer, where the model wrote one too.
-            self.messages += [turn, Message("assistant", answer.text.removeprefix(" "))]
+            # The next prompt must spell the answer as the model did, not with the template's space and its own.
+            messages.extend([turn, Message("assistant", answer.text.removeprefix(self._space))])
 
-        return self._start([*self.messages, turn], (), self._system, False, progress, options, self._caches, remember)
+        return self._start([*messages, turn], (), self._system, False, progress, options, self._caches, remember)
 
     def clear(self) -> None:
         """Forget every turn. The system message stays."""

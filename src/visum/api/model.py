@@ -9,7 +9,7 @@ from visum.api.grounding import Findings, read_findings, task_prompt
 from visum.api.stream import Progress, Stream
 from visum.backends import Backends
 from visum.engine.caches import Caches
-from visum.engine.messages import Prompt, as_list, render
+from visum.engine.messages import Prompt, as_list, render, spaces_answers
 from visum.engine.options import Options, check_options, with_sampling_defaults
 from visum.engine.prompt import prepare
 from visum.engine.request import Request
@@ -85,7 +85,7 @@ class Model:
 
     def chat(self, *, system: str | None = None) -> Conversation:
         """Begin a conversation of several turns."""
-        return Conversation(self._start, system)
+        return Conversation(self._start, system, spaces_answers(self._family, self._template))
 
     def locate(
         self,

@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
@@ -14,7 +15,7 @@ import visum
 from visum.cli import flags
 from visum.cli.answers import explain_ending, follow
 from visum.cli.pictures import add_picture_flags, file_names, place_pictures, read_files
-from visum.cli.terminal import harmless, note
+from visum.cli.terminal import exit_on_interrupt, harmless, note
 
 if TYPE_CHECKING:
     from visum.media.pixels import Pixels
@@ -33,8 +34,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     prompt, system = flags.read_prompt(arguments)
-    chat = _Chat(arguments)
-    chat.attach(list(file_names(arguments.image)))
+    with exit_on_interrupt():
+        chat = _Chat(arguments)
+        chat.attach(list(file_names(arguments.image)))
     return chat.talk(flags.load_model(arguments, cache_mb=0).chat(system=system), prompt)
 
 
@@ -44,12 +46,13 @@ class _Chat:
         self._options = flags.generation_options(arguments)
         self._files: list[list[Pixels]] = []  # they go with the next message
         self._interactive = sys.stdin.isatty()
+        self._typed_so_far: Callable[[], str] = str
 
     def talk(self, conversation: "visum.Conversation", line: str | None) -> int:
         """On a terminal nothing ends the chat but the user. From a pipe, the first failure does."""
         if self._interactive:
             with contextlib.suppress(ImportError):  # Windows has none, and its console edits lines itself
-                import_module("readline")
+                self._typed_so_far = import_module("readline").get_line_buffer
             print(_HELP, file=sys.stderr)
         while (line := self._read() if line is None else line).strip() not in ("/exit", "/quit"):
             try:
@@ -66,8 +69,16 @@ class _Chat:
         self._files += read_files(names, self._arguments)
 
     def _read(self) -> str:
+        """Ctrl-C drops a half-typed line, and on an empty one leaves."""
         try:
             return input("> " if self._interactive and sys.stdout.isatty() else "").removeprefix("\ufeff")
+        except KeyboardInterrupt:
+            print(file=sys.stderr)
+            if self._typed_so_far():
+                return ""
+            raise
+        except UnicodeDecodeError:
+            raise visum.RequestError(f"the input is not {sys.stdin.encoding} text. Check its encoding.") from None
         except EOFError:
             if self._interactive:
                 print(file=sys.stderr)

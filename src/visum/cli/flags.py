@@ -55,7 +55,7 @@ def add_generation_flags(parser: argparse.ArgumentParser) -> None:
     limit = "the most tokens in an answer (default: until it ends, loops or fills the context)"
     add("-n", "--predict", "--n-predict", dest="max_tokens", type=_automatic_below(0), metavar="N", help=limit)
     add("--stop", action="append", metavar="TEXT", help="end before this text; repeatable")
-    add("--ignore-eos", action="store_true", help="never choose the end token")
+    add("--ignore-eos", action="store_true", default=None, help="never choose the end token")
     add("--image-max-tokens", type=_automatic_below(1), metavar="N", help="per picture; fewer are faster")
     modes = "how LocateAnything decodes boxes (default: verified)"
     add("--decode", choices=["slow", "fast", "hybrid", "verified"], help=modes)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 Parts: TypeAlias = "list[str | Pixels]"
 
 MEDIA_MARKER, RAW_MARKER = "<__media__>", "<image>"  # llama-mtmd-cli's and llama-llava-cli's
+_MOST_COMMAS = 32  # in one file's name
 
 
 def add_picture_flags(parser: argparse.ArgumentParser) -> None:
@@ -26,15 +27,16 @@ def add_picture_flags(parser: argparse.ArgumentParser) -> None:
 def file_names(values: Iterable[str]) -> Iterator[str]:
     """Comma lists are split, except within the name of a file that exists."""
     for value in values:
-        items = value.split(",")
-        if not any(map(_exists, (value, *items))):
-            yield value  # so that the message names what was typed
-            continue
+        names, items = [], value.split(",")
         while items:
-            count = next((n for n in range(len(items), 0, -1) if _exists(",".join(items[:n]))), 1)
+            count = next(
+                (n for n in range(min(len(items), _MOST_COMMAS + 1), 0, -1) if _exists(",".join(items[:n]))), 1
+            )
             name, items = ",".join(items[:count]), items[count:]
             if name.strip():
-                yield os.path.expanduser(name if _exists(name) else name.strip().strip('"'))  # noqa: PTH111
+                names.append(name if _exists(name) else name.strip().strip('"'))
+        # If none exists, the message should name what was typed.
+        yield from map(os.path.expanduser, names if any(map(_exists, names)) else [value])
 
 
 def _exists(name: str) -> bool:

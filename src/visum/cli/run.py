@@ -8,6 +8,7 @@ import visum
 from visum.cli import flags
 from visum.cli.answers import explain_ending, follow
 from visum.cli.pictures import MEDIA_MARKER, RAW_MARKER, add_picture_flags, file_names, place_pictures, read_files
+from visum.cli.terminal import exit_on_interrupt
 
 JSON_KEYS = (
     "text",
@@ -49,8 +50,9 @@ def execute(arguments: argparse.Namespace) -> int | None:
     raw = arguments.raw or RAW_MARKER in prompt
     if raw and system is not None:
         raise visum.RequestError(f"-sys needs the chat template, and --raw or {RAW_MARKER} skips it. Leave one out.")
-    options = flags.generation_options(arguments)
-    prompts = place_pictures(prompt, read_files(file_names(arguments.image), arguments), raw)
+    with exit_on_interrupt():
+        options = flags.generation_options(arguments)
+        prompts = place_pictures(prompt, read_files(file_names(arguments.image), arguments), raw)
     model = flags.load_model(arguments, cache_mb=0)
     while prompts:
         # Popped, so that the full-size pixels are freed before the encoder runs.

@@ -1,7 +1,8 @@
 """What a prompt is made of, and its text once the chat template has run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Literal, TypeAlias
 
 from visum.errors import ModelError, RequestError
@@ -27,7 +28,9 @@ class Message:
 Prompt: TypeAlias = Content | Sequence[Message]
 
 
-def as_list(images: ImageSource | Sequence[ImageSource]) -> list[ImageSource]:
+def as_list(images: ImageSource | Iterable[ImageSource]) -> list[ImageSource]:
+    if isinstance(images, Iterator) and not hasattr(images, "read"):  # `read_pages`, say, but not an open file
+        return list(islice(images, MOST_IMAGES + 1))
     return list(images) if isinstance(images, list | tuple) else [images]  # type: ignore[list-item]
 
 
@@ -39,6 +42,12 @@ def choose_template(family: Family, choice: str | None) -> ChatTemplate:
         return ChatTemplate(NAMED_TEMPLATES.get(choice, choice), "--chat-template")
     names = ", ".join(sorted({*NAMED_TEMPLATES, *family.template_names}))
     raise RequestError(f"the chat template {choice!r} is unsupported for {family.name}. Use {names} or Jinja source.")
+
+
+def spaces_answers(family: Family, template: ChatTemplate) -> bool:
+    """Whether the template writes a space before an earlier answer, where the model had to write one itself."""
+    asked = _templated_text(family, template, [("user", ["?"])])
+    return _templated_text(family, template, [("user", ["?"]), ("assistant", ["!"])]) == f"{asked} !"
 
 
 def render(
@@ -96,7 +105,7 @@ def _separate(
         parts += [part if isinstance(part, str) else None for part in content]
         turns.append((message.role, [part for part in parts if part != ""]))
     if len(pictures) > MOST_IMAGES:
-        raise RequestError(f"the prompt has {len(pictures)} pictures, and the limit is {MOST_IMAGES}. Send fewer.")
+        raise RequestError(f"the prompt has more pictures than the limit of {MOST_IMAGES}. Send fewer.")
     if (length := sum(len(part or "") for _, parts in turns for part in parts)) > LONGEST_TEXT:
         raise RequestError(f"the prompt has {length:,} characters, and the limit is {LONGEST_TEXT:,}. Shorten it.")
     return turns, pictures

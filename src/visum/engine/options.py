@@ -86,9 +86,20 @@ def check_options(options: Mapping[str, Any]) -> Options:
         raise RequestError("a schema and a grammar cannot both constrain one answer. Give one of them.")
     if given.get("ignore_eos") and given.keys() & {"schema", "grammar"}:
         raise RequestError("a constrained answer must be able to end. Leave out ignore_eos.")
+    if "logit_bias" in given:
+        given["logit_bias"] = dict(map(_check_bias, given["logit_bias"].items()))
     if "stop" in given:
         given["stop"] = _check_stops(given["stop"])
     return cast(Options, given)
+
+
+def _check_bias(entry: tuple[Any, Any]) -> tuple[int, float]:
+    token, bias = entry
+    banned = isinstance(bias, float) and bias == -math.inf
+    return (
+        check_number("a token in logit_bias", token, int, 0, math.inf),
+        -math.inf if banned else check_number("a logit bias", bias, float, -10_000, 10_000),
+    )
 
 
 def _check_stops(stop: Any) -> tuple[str, ...]:

@@ -1,6 +1,5 @@
 """Choosing a token from a row of logits."""
 
-import math
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
@@ -30,10 +29,8 @@ class Sampler:
         self._repeat = options.get("repeat_penalty") or 1.0
         self._presence = options.get("presence_penalty") or 0.0
         self._frequency = options.get("frequency_penalty") or 0.0
-        self._bias: dict[int, float] = {}
-        for token, bias in (options.get("logit_bias") or {}).items():
-            token = check_number("a token in logit_bias", token, int, 0, vocabulary - 1)
-            self._bias[token] = bias if bias == -math.inf else check_number("a logit bias", bias, float, -1e4, 1e4)
+        self._bias = options.get("logit_bias") or {}
+        check_number("a token in logit_bias", max(self._bias, default=0), int, 0, vocabulary - 1)
         self._penalised = bool(self._bias or self._repeat != 1 or self._presence or self._frequency)
         self._banned = {token for token in end_tokens if options.get("ignore_eos") and 0 <= token < vocabulary}
 
