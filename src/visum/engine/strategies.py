@@ -81,18 +81,17 @@ def _verified(writer: Writer, vocabulary: BoxTokens) -> Strategy:
             token = writer.choose(prediction)
             if not writer.write(token, prediction):
                 return
-            if index == len(guesses):
-                # Slot 0 predicts the token just written. If it was right, the rest of its frame is the next guess.
-                guesses = _guess(predictions[-WINDOW:], token, vocabulary)
-                break
-            if token != guesses[index]:
-                # The window followed a wrong guess. One wrong coordinate, though, says nothing against the others.
-                both = token in vocabulary.coordinates and guesses[index] in vocabulary.coordinates
-                guesses = guesses[index + 1 :] if both else []
+            if index == len(guesses) or token != guesses[index]:
+                guesses = _next_guesses(token, guesses[index:], predictions[-WINDOW:], vocabulary)
                 break
 
 
-def _guess(slots: Sequence[Prediction], written: int, vocabulary: BoxTokens) -> list[int]:
-    if slots[0].best != written:
+def _next_guesses(written: int, unused: list[int], slots: Sequence[Prediction], vocabulary: BoxTokens) -> list[int]:
+    """`unused` guesses, and then the window's frame, were expected from the token just written on."""
+    frame = takewhile(lambda token: token not in (vocabulary.null, vocabulary.end), (slot.best for slot in slots))
+    expected = [*unused, *frame] if len(unused) < WINDOW else unused  # never more than two frames ahead
+    if not expected:
         return []
-    return list(takewhile(lambda token: token not in (vocabulary.null, vocabulary.end), (s.best for s in slots[1:])))
+    # One wrong coordinate says little against what follows it. Any other wrong token does.
+    near_miss = written in vocabulary.coordinates and expected[0] in vocabulary.coordinates
+    return expected[1:] if written == expected[0] or near_miss else []
