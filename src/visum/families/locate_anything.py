@@ -112,7 +112,8 @@ class LocateAnything(Family):
         "{{ '<|im_start|>assistant\\n' if add_generation_prompt }}"
     )
     typed_tokens = ("</c>",)
-    answer_tokens = frozenset(["<box>", "</box>", "<ref>", "</ref>", "</c>", *(f"<{n}>" for n in range(1001))])
+    # With its <null>s hidden, a malformed box could read as a point.
+    answer_tokens = frozenset(f"<{name}>" for name in ("box", "/box", "ref", "/ref", "/c", "null", *range(1001)))
     licence = (
         "NVIDIA License",
         "LocateAnything's weights are under the NVIDIA License: non-commercial use only (research and evaluation). "
