@@ -1,0 +1,57 @@
+import warnings
+
+import numpy as np
+import pytest
+import tiny
+
+import visum
+from visum.layers.decoder import Decoder, Prediction
+
+
+@pytest.fixture(scope="session")
+def load():
+    """`visum.load` without the licence notice, and with no cache unless one is asked for."""
+
+    def load(*files, **settings):
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            return visum.load(*files or [tiny.checkpoint("locate-anything")], **{"cache_mb": 0} | settings)
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def model(load):
+    return load(precision="exact")
+
+
+@pytest.fixture
+def script(model, monkeypatch):
+    """Replace what the decoder predicts. `script(*passes)` returns a list that gains each pass's Feed.
+
+    A pass is its wanted rows. A row is a token's spelling, or some spellings with their chances.
+    """
+    real_step, family = Decoder.step, model._family
+
+    def predict(row, size):
+        logits = np.full(size, -1e4, np.float32)
+        logits[[family.token(letter) for letter in "vwxyz"]] = -50  # so that no coordinate is among the top five
+        for spelling, chance in (row if isinstance(row, dict) else {row: 1}).items():
+            logits[family.token(spelling)] = np.log(chance)
+        return Prediction(logits, int(logits.argmax()), 0.0)
+
+    def script(*passes):
+        feeds = []
+
+        def step(decoder, given):
+            (real,) = yield from real_step(decoder, given)
+            if not real:
+                return [[]]
+            rows = passes[len(feeds)]
+            rows = rows.split() if isinstance(rows, str) else rows
+            feeds.extend(given)
+            return [[predict(row, decoder.vocabulary) for row, _ in zip(rows, real, strict=True)]]
+
+        monkeypatch.setattr(Decoder, "step", step)
+        return feeds
+
+    return script
