@@ -18,7 +18,8 @@ def _quotas(root: Path) -> Iterator[float]:
         if controllers and "cpu" not in controllers.split(","):
             continue
         for level in (Path(group), *Path(group).parents):
-            folder = root / "sys/fs/cgroup" / controllers / level.relative_to("/")
+            # In version 1, "cpu" is the mount or a link to it, in whichever order the kernel lists its controllers.
+            folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / level.relative_to("/")
             names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
             match " ".join(_read(folder / name) for name in names).split():
                 case [quota, period] if quota.isdigit():

@@ -1,0 +1,23 @@
+"""The native builds under test, and what each precision rounds."""
+
+import functools
+
+import pytest
+from backends.op_cases import FLOAT32, Rounding
+
+from visum.backends.cpu import CpuBackend, abi
+
+# Half a step: float products have at least 2047 levels on each side of zero, the inputs of quantised weights have 127,
+# and the cache is float16.
+ROUNDING = {"exact": FLOAT32, "fast": Rounding(floats=0.5 / 2047, quantised_inputs=0.5 / 127, cache=2**-11)}
+
+every_instruction_set = pytest.mark.parametrize("isa", abi.instruction_sets())
+
+
+def every_build(test):
+    return every_instruction_set(pytest.mark.parametrize("precision", ROUNDING)(test))
+
+
+@functools.cache
+def backend(isa, precision, threads=2):
+    return CpuBackend(precision, threads, isa)

@@ -1,0 +1,31 @@
+"""Every kernel gives NumPy's values, in every build that this CPU runs."""
+
+import numpy as np
+import pytest
+from backends.native import ROUNDING, backend, every_build, every_instruction_set
+from backends.op_cases import CASES, assert_close, case, run_case
+
+from visum.backends.numpy import NumpyBackend
+from visum.ops.backend import Taps
+
+
+@every_build
+@pytest.mark.parametrize("name", CASES)
+def test_op(name, isa, precision):
+    native = backend(isa, precision)
+    assert not any(map(native.declines, case(name).program.ops))
+    assert_close(run_case(native, case(name)), name, ROUNDING[precision])
+
+
+@every_instruction_set
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("size", [(1, 1), (5, 21), (21, 22), (43, 64), (22, 7)], ids=str)
+def test_resampling_is_bit_exact(size, axis, isa):
+    rng = np.random.default_rng(0)
+    pixels = rng.integers(0, 256, (*size, 3), np.uint8)
+    count = min(5, size[axis])
+    starts = np.linspace(0, size[axis] - count, 29).astype(np.int32)
+    weights = rng.integers(-20000, 32768, (29, count), np.int16)  # sums pass both 0 and 255
+    taps = Taps(starts, weights, 14)
+    expected = NumpyBackend().resample(pixels, taps, axis)
+    np.testing.assert_array_equal(backend(isa, "fast").resample(pixels, taps, axis), expected, strict=True)
