@@ -11,21 +11,22 @@ namespace visum {
 namespace {
 
 constexpr int LARGEST_HEAD = 256;  // as in backends/cpu
-constexpr int KEYS = 126;          // in a block: whole tiles, and few enough for the 32-bit sums
-constexpr int KEY_SLOTS = 128;
+constexpr int KEY_SLOTS = 128;     // in a block: few enough for the 32-bit sums
 constexpr int VALUE_LEVELS = 2047;
 constexpr float WEIGHT_BITS = 12.999f;  // softmax weights as integers, relative to the largest in their block
 
 template <class Dot>
 class Heads {
-    static constexpr bool WORDS = Dot::PER_LANE == 2;
+    static constexpr bool WORDS = Dot::PER_LANE == 2, SHARED = WORDS && SHARES_PRODUCTS;
     static constexpr int ENTRY = 4 / Dot::PER_LANE, VALUE_STRIDE = KEY_SLOTS * ENTRY;
+    static constexpr int KEYS = KEY_SLOTS / Dot::HEIGHT * Dot::HEIGHT;
     using Sum = typename Dot::Sum;
 
     // One head's keys and values for one block, rounded for the tiles.
     struct Packed {
         float* key_scales;    // [KEY_SLOTS]
         float* value_scales;  // [channels]
+        uint32_t* own;        // [KEY_SLOTS + channels]: own_products of each key, then of each channel's values
         uint8_t* keys;        // [KEY_SLOTS][channels]
         uint8_t* values;      // [channels][KEY_SLOTS]
     };
@@ -36,12 +37,13 @@ class Heads {
         uint8_t weights[KEY_SLOTS][LINE];
         float results[LARGEST_HEAD + TILE_ROWS][STRIP];
         float query_scales[STRIP], peaks[STRIP], totals[STRIP], kept[STRIP], added[STRIP];
+        uint32_t own_of_queries[STRIP], own_of_weights[STRIP];
     };
 
   public:
     Heads(Run& run, const Op& op)
         : run_(run), op_(op), size_(op.head_size), channels_(int(round_up(size_ + size_ % 2, LANES))),
-          block_bytes_(round_up(4 * (KEY_SLOTS + channels_) + 2 * KEY_SLOTS * channels_ * ENTRY, 64)) {
+          block_bytes_(round_up(8 * (KEY_SLOTS + channels_) + 2 * KEY_SLOTS * channels_ * ENTRY, 64)) {
         const int longest = *std::max_element(run.call.views, run.call.views + run.call.view_count);
         packed_ = run.shared(op.heads * divide_up(longest, KEYS) * block_bytes_);
     }
@@ -74,8 +76,9 @@ class Heads {
   private:
     Packed packed(int index) const {
         float* scales = reinterpret_cast<float*>(packed_ + index * block_bytes_);
-        uint8_t* keys = reinterpret_cast<uint8_t*>(scales + KEY_SLOTS + channels_);
-        return {scales, scales + KEY_SLOTS, keys, keys + KEY_SLOTS * channels_ * ENTRY};
+        uint32_t* own = reinterpret_cast<uint32_t*>(scales + KEY_SLOTS + channels_);
+        uint8_t* keys = reinterpret_cast<uint8_t*>(own + KEY_SLOTS + channels_);
+        return {scales, scales + KEY_SLOTS, own, keys, keys + KEY_SLOTS * channels_ * ENTRY};
     }
 
     // `part` is 0 for Q, 1 for K and 2 for V.
@@ -103,14 +106,19 @@ class Heads {
             }
             uint8_t* to = block.keys + key * channels_ * ENTRY;
             block.key_scales[key] = encode(first_row + key, 1, head, WordChunks::WEIGHT_LEVELS, to);
+            if constexpr (SHARED) block.own[key] = own_products(to, channels_);
         }
         for (int c = 0; c < channels_; c += LANES) {
             const auto value = [&](int key) { return key < keys ? load_some(source(first_row + key, 2, head) + c, size_ - c) : Floats{}; };
             Floats step = splat(1.0f);
             if constexpr (WORDS) {
-                Floats largest{};
-                for (int key = 0; key < keys; key++) largest = max(largest, abs(value(key)));
-                step = level_step(largest, VALUE_LEVELS);
+                // Rounding would hide a key or value that is not finite, so the scale carries it to the result.
+                Floats largest{}, poison{};
+                for (int key = 0; key < keys; key++) {
+                    largest = max(largest, abs(value(key)));
+                    poison += value(key) + block.key_scales[key];
+                }
+                step = level_step(largest, VALUE_LEVELS) + poison * 0.0f;
             }
             store(block.value_scales + c, step);
             const Floats inverse = 1.0f / step;
@@ -120,6 +128,9 @@ class Heads {
                 else store(lanes, value(key));
                 UNROLL for (int i = 0; i < LANES; i++) store(block.values + (c + i) * VALUE_STRIDE + key * ENTRY, lanes[i]);
             }
+        }
+        for (int c = 0; SHARED && c < channels_; c++) {
+            block.own[KEY_SLOTS + c] = own_products(block.values + c * VALUE_STRIDE, KEYS);
         }
     }
 
@@ -135,6 +146,7 @@ class Heads {
             for (int step = 0; step < channels_ / Dot::PER_LANE; step++) {
                 std::memcpy(scratch.queries[step] + 4 * query, entries + 4 * step, 4);
             }
+            if constexpr (SHARED) scratch.own_of_queries[query] = own_products(entries, channels_);
             scratch.peaks[query] = -3e38f, scratch.totals[query] = 0;
         }
         std::memset(scratch.results, 0, size_t(size_ + 1) * sizeof scratch.results[0]);
@@ -142,12 +154,14 @@ class Heads {
 
     // Multiplies `count` rows by a strip in tiles, and hands each vector of sums to take(row, lane, sums).
     template <class Take>
-    static INLINE void product(const uint8_t* rows, int stride, int count, const uint8_t* strip, int steps, const Take& take) {
+    static INLINE void product(const uint8_t* rows, int stride, int count, const uint32_t* own_of_rows,
+                               const uint8_t* strip, const uint32_t* own_of_lanes, int entries, const Take& take) {
+        const int steps = int(round_up(entries, SHARED ? 4 : Dot::PER_LANE)) / Dot::PER_LANE;
         const auto tile = [&](int row, auto height) __attribute__((always_inline)) {
             constexpr int ROWS = height(), COUNT = VECTORS<ROWS>;
             for (int lane = 0; lane < STRIP; lane += COUNT * LANES) {
-                Sum sums[ROWS][COUNT] = {};
-                accumulate<Dot>(sums, rows + row * stride, stride, steps, [&](int64_t step, int v) {
+                Sum sums[ROWS][COUNT];
+                multiply<Dot>(sums, rows + row * stride, stride, steps, {own_of_rows + row, 4, own_of_lanes + lane}, [&](int64_t step, int v) {
                     return load<Sum>(strip + step * LINE + 4 * (lane + v * LANES));
                 });
                 UNROLL for (int r = 0; r < ROWS; r++) {
@@ -155,13 +169,13 @@ class Heads {
                 }
             }
         };
-        for (int row = 0; row < count; row += TILE_ROWS) {
-            with_height(std::min(count - row, TILE_ROWS), [&](auto height) __attribute__((always_inline)) { tile(row, height); });
+        for (int row = 0; row < count; row += Dot::HEIGHT) {
+            with_height<Dot::HEIGHT>(count - row, [&](auto height) __attribute__((always_inline)) { tile(row, height); });
         }
     }
 
     void score(Scratch& scratch, const Packed& block, int keys) const {
-        product(block.keys, channels_ * ENTRY, keys, scratch.queries[0], int(divide_up(size_, Dot::PER_LANE)),
+        product(block.keys, channels_ * ENTRY, keys, block.own, scratch.queries[0], scratch.own_of_queries, size_,
                 [&](int key, int lane, Floats sums) { store(&scratch.scores[key][lane], sums * block.key_scales[key]); });
     }
 
@@ -178,10 +192,17 @@ class Heads {
                 Ints sum{};
                 for (int key = 0; key < keys; key += 2) {
                     const Ints first = weight(key), second = key + 1 < keys ? weight(key + 1) : Ints{};
-                    sum += first + second;
+                    sum = Ints(Bits(sum) + Bits(first) + Bits(second));  // unsigned: a NaN rounds to any integer
                     store(scratch.weights[key / 2] + 4 * lane, Bits(first) | Bits(second) << 16);
                 }
                 total = to_floats(sum);
+                if constexpr (SHARED) {
+                    const auto line = [&](int index) { return scratch.weights[index] + 4 * lane; };
+                    store(line((keys + 1) / 2), Ints{});  // steps go in twos
+                    Ints own{};
+                    for (int index = 0; 2 * index < keys; index += 2) own = dot_words(own, load<Ints>(line(index)), load<Ints>(line(index + 1)));
+                    store(scratch.own_of_weights + lane, own);
+                }
             } else {
                 for (int key = 0; key < keys; key++) {
                     const Floats weight = exp2((score(key) - top) * scale);
@@ -197,7 +218,7 @@ class Heads {
     }
 
     void mix(Scratch& scratch, const Packed& block, int keys) const {
-        product(block.values, VALUE_STRIDE, size_, scratch.weights[0], int(divide_up(keys, Dot::PER_LANE)),
+        product(block.values, VALUE_STRIDE, size_, block.own + KEY_SLOTS, scratch.weights[0], scratch.own_of_weights, keys,
                 [&](int channel, int lane, Floats sums) {
                     float* result = &scratch.results[channel][lane];
                     const Floats added = load(scratch.added + lane) * block.value_scales[channel];

@@ -86,8 +86,9 @@ class Caches {
 
     void narrow(const float* from, uint8_t* to) const {
         for (int c = 0; c < channels_; c += LANES) {
-            if constexpr (ENTRY == 4) store(to + 4 * c, load(from + c));
-            else store_halves(to + 2 * c, max(splat(-65504.0f), -max(splat(-65504.0f), -load(from + c))));
+            const Floats value = load(from + c), poison = value * 0.0f;  // clamping must not hide an infinity
+            if constexpr (ENTRY == 4) store(to + 4 * c, value);
+            else store_halves(to + 2 * c, max(splat(-65504.0f), -max(splat(-65504.0f), -value)) + poison);
         }
     }
 

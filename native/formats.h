@@ -27,11 +27,15 @@ struct BF16 {
     static INLINE Floats widen(const uint8_t* from) { return Floats(Bits(load_words(from)) << 16); }
 };
 
-// For each chunk of inputs: a line of float scales, then a line of int16 pairs for every two inputs.
+// For each chunk of inputs: a line of float scales, a line of own products if SHARES_PRODUCTS, and then a line of int16
+// pairs for every two inputs.
 // 256 products of a 12-bit weight and a 13-bit input just fit a 32-bit sum.
 struct WordChunks {
     static constexpr int CHUNK = 256, WEIGHT_LEVELS = 2047, INPUT_LEVELS = 4095;
-    static constexpr int64_t strip_bytes(int64_t inputs) { return (divide_up(inputs, CHUNK) + inputs / 2) * LINE; }
+    static constexpr int HEADER_LINES = 1 + SHARES_PRODUCTS;
+    static constexpr int64_t strip_bytes(int64_t inputs) {
+        return (divide_up(inputs, CHUNK) * HEADER_LINES + inputs / 2) * LINE;
+    }
 };
 
 // One block of any quantised format: weight = scale * sub_scale * (level - OFFSET) - minimum * sub_minimum.

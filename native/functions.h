@@ -22,6 +22,7 @@ INLINE Floats exp2(Floats x) {
             power = fma(power, fraction, splat(term));
         }
     }
+    if constexpr (ROUGH) return Floats(Bits(power) + (Bits(shifted) << 23));  // quicker, but a NaN can get lost
     return power * Floats((Bits(shifted) + 127u) << 23);
 }
 

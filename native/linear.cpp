@@ -31,7 +31,9 @@ Method method_for(int inputs, bool exact) {
     for (int rows = 1; rows <= TILE_ROWS; rows++) {
         Tile& tile = method.tiles[rows - 1];
         if constexpr (IS_FLOAT<Format>) {
-            with_height(rows, [&](auto height) { tile = exact ? float_tile<Format, height()> : word_tile<height()>; });
+            if (exact) with_height(rows, [&](auto height) { tile = float_tile<Format, height()>; });
+            else with_height<WordDot::HEIGHT>(rows, [&](auto height) { tile = word_tile<height()>; });
+            method.height = exact ? FloatDot::HEIGHT : WordDot::HEIGHT;
         } else if (exact) {
             with_height(rows, [&](auto height) { tile = float_tile<F32, height()>; });
             method.widen = widen_strip<Format>;
@@ -45,7 +47,7 @@ Method method_for(int inputs, bool exact) {
 
 // Odd multiples of a cache line, so that a tile's rows fall into different sets.
 int64_t row_stride(Encoding encoding, int64_t inputs) {
-    const int64_t bytes[] = {4 * inputs, 2 * inputs + 4 * divide_up(inputs, WordChunks::CHUNK),
+    const int64_t bytes[] = {4 * inputs, 2 * inputs + 8 * divide_up(inputs, WordChunks::CHUNK),
                              inputs / GROUP * int64_t(sizeof(ByteGroup))};
     return round_up(bytes[encoding], 64) | 64;
 }
@@ -55,7 +57,7 @@ INLINE void quantise_group(const float* values, ByteGroup& group) {
     Floats largest{};
     // Compared as integers, a NaN is the largest, and so reaches the scale and the result.
     UNROLL for (int v = 0; v < COUNT; v++) {
-        const Ints magnitude = Ints(abs(load(values + v * LANES)));
+        const Ints magnitude = Ints(byte_extent(load(values + v * LANES)));
         largest = Floats(magnitude > Ints(largest) ? magnitude : Ints(largest));
     }
     const int32_t peak = reduce(Ints(largest), [](auto a, auto b) { return a > b ? a : b; });
@@ -80,8 +82,9 @@ void encode_row(Encoding encoding, const float* values, int inputs, uint8_t* to)
     } else if (encoding == WORDS) {
         for (int first = 0; first < inputs; first += WordChunks::CHUNK) {
             const int count = std::min(WordChunks::CHUNK, inputs - first);
-            const float scale = quantise_words(values + first, count, WordChunks::INPUT_LEVELS, to + 2 * first);
-            store(to + 2 * inputs + 4 * (first / WordChunks::CHUNK), scale);
+            uint8_t* trailer = to + 2 * inputs + 8 * (first / WordChunks::CHUNK);
+            store(trailer, quantise_words(values + first, count, WordChunks::INPUT_LEVELS, to + 2 * first));
+            store(trailer + 4, own_products(to + 2 * first, count));
         }
     } else {
         for (int group = 0; group < inputs / GROUP; group++) {

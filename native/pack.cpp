@@ -27,7 +27,8 @@ void pack_words(const uint8_t* row, int inputs, int output, uint8_t* strip) {
         std::fill(values + (row ? count : 0), values + padded, 0.0f);
         if (row) read_floats<Format>(row + int64_t(first) * Format::BLOCK_BYTES, count, values);
         store(lane, quantise_words(values, padded, WordChunks::WEIGHT_LEVELS, words));
-        lane += LINE;
+        if constexpr (SHARES_PRODUCTS) store(lane + LINE, own_products(words, padded));
+        lane += WordChunks::HEADER_LINES * LINE;
         for (int pair = 0; pair < padded / 2; pair++, lane += LINE) std::memcpy(lane, words + 4 * pair, 4);
     }
 }

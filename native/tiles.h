@@ -30,14 +30,14 @@ INLINE void with_height(int64_t rows, const Visit& visit) {
 // The two products whose input lanes need no scale of their own.
 struct FloatDot {
     using Sum = Floats;
-    static constexpr int PER_LANE = 1;
+    static constexpr int PER_LANE = 1, HEIGHT = TILE_ROWS;
     static INLINE Sum add(Sum sums, Floats line, const uint8_t* lane) { return fma(line, splat(load<float>(lane)), sums); }
     static INLINE Floats finish(Sum sums) { return sums; }
 };
 
 struct WordDot {
     using Sum = Ints;
-    static constexpr int PER_LANE = 2;
+    static constexpr int PER_LANE = 2, HEIGHT = SHARES_PRODUCTS ? 4 : TILE_ROWS;
     static INLINE Sum add(Sum sums, Ints line, const uint8_t* lane) { return dot_words(sums, line, splat(load<int32_t>(lane))); }
     static INLINE Floats finish(Sum sums) { return to_floats(sums); }
 };
@@ -52,6 +52,43 @@ INLINE void accumulate(typename Dot::Sum (&sums)[ROWS][COUNT], const uint8_t* ro
         UNROLL for (int r = 0; r < ROWS; r++) {
             UNROLL for (int v = 0; v < COUNT; v++) sums[r][v] = Dot::add(sums[r][v], weights[v], rows + r * stride + 4 * step);
         }
+    }
+}
+
+// Where to find `own_products` of each row, and of each lane's column.
+struct OwnProducts {
+    const void* rows;
+    int64_t stride;
+    const void* lanes;
+};
+
+// As `accumulate`, from zero. Without VNNI the multipliers are the bottleneck, so tall 16-bit tiles use Winograd's
+// identity, which is exact in integers: a0 w0 + a1 w1 = (a1 + w0)(a0 + w1) - a0 a1 - w0 w1. `steps` must then be even.
+template <class Dot, int ROWS, int COUNT, class Line>
+INLINE void multiply(typename Dot::Sum (&sums)[ROWS][COUNT], const uint8_t* rows, int64_t stride, int64_t steps,
+                     const OwnProducts& own, const Line& line) {
+    if constexpr (SHARES_PRODUCTS && Dot::PER_LANE == 2 && ROWS > 2) {
+        using Words = int16_t __attribute__((vector_size(4 * LANES)));
+        UNROLL for (int r = 0; r < ROWS; r++) {
+            const uint32_t of_row = load<uint32_t>(static_cast<const uint8_t*>(own.rows) + r * own.stride);
+            UNROLL for (int v = 0; v < COUNT; v++) sums[r][v] = Ints(-of_row - load<Bits>(static_cast<const Bits*>(own.lanes) + v));
+        }
+        for (int64_t step = 0; step < steps; step += 2) {
+            Words first[COUNT], second[COUNT];
+            UNROLL for (int v = 0; v < COUNT; v++) first[v] = Words(line(step, v)), second[v] = Words(line(step + 1, v));
+            UNROLL for (int r = 0; r < ROWS; r++) {
+                const uint8_t* lanes = rows + r * stride + 4 * step;
+                const Words a0 = Words(splat(load<int32_t>(lanes))), a1 = Words(splat(load<int32_t>(lanes + 4)));
+                UNROLL for (int v = 0; v < COUNT; v++) {
+                    sums[r][v] = dot_words(sums[r][v], Ints(a1 + first[v]), Ints(a0 + second[v]));
+                }
+            }
+        }
+    } else {
+        UNROLL for (int r = 0; r < ROWS; r++) {
+            UNROLL for (int v = 0; v < COUNT; v++) sums[r][v] = typename Dot::Sum{};
+        }
+        accumulate<Dot>(sums, rows, stride, steps, line);
     }
 }
 
@@ -77,21 +114,24 @@ void float_tile(const uint8_t* rows, int64_t stride, const uint8_t* strip, int i
     }
 }
 
-// Rows of int16, each followed by a float scale for every chunk.
+// Rows of int16, each followed by a float scale and the own products of every chunk.
 template <int ROWS>
 void word_tile(const uint8_t* rows, int64_t stride, const uint8_t* strip, int inputs, TileSums& out) {
     constexpr int COUNT = VECTORS<ROWS>, CHUNK = WordChunks::CHUNK;
     for (int first = 0; first < inputs; first += CHUNK, strip += WordChunks::strip_bytes(CHUNK)) {
         for (int output = 0; output < STRIP; output += COUNT * LANES) {
             const uint8_t* scales = strip + 4 * output;
-            Ints sums[ROWS][COUNT] = {};
-            accumulate<WordDot>(sums, rows + 2 * first, stride, std::min(CHUNK, inputs - first) / 2, [&](int64_t step, int v) {
-                const uint8_t* weights = scales + (1 + step) * LINE + 4 * v * LANES;
+            const uint8_t* row_scales = rows + 2 * inputs + 8 * (first / CHUNK);
+            const int steps = std::min(CHUNK, inputs - first) / 2;
+            const OwnProducts own{row_scales + 4, stride, scales + LINE};
+            Ints sums[ROWS][COUNT];
+            multiply<WordDot>(sums, rows + 2 * first, stride, steps, own, [&](int64_t step, int v) {
+                const uint8_t* weights = scales + (WordChunks::HEADER_LINES + step) * LINE + 4 * v * LANES;
                 if (v * LANES % 16 == 0) __builtin_prefetch(weights + PREFETCH_DISTANCE);
                 return load<Ints>(weights);
             });
             UNROLL for (int r = 0; r < ROWS; r++) {
-                const float row_scale = load<float>(rows + r * stride + 2 * inputs + 4 * (first / CHUNK));
+                const float row_scale = load<float>(row_scales + r * stride);
                 UNROLL for (int v = 0; v < COUNT; v++) {
                     float* total = &out[r][output + v * LANES];
                     const Floats scale = load(scales + 4 * v * LANES) * row_scale;

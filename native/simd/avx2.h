@@ -5,7 +5,8 @@
 namespace visum {
 
 constexpr int TILE_VECTORS = 2, BYTE_TILE_ROWS = 4;
-constexpr int BYTE_BIAS = 0;
+constexpr int BYTE_BIAS = 128;  // vpmaddubsw wants unsigned weights
+constexpr bool SHARES_PRODUCTS = true;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
@@ -37,22 +38,22 @@ INLINE Ints in_order(Ints sums) {
 }
 
 INLINE Ints dot_words(Ints sums, Ints a, Ints b) {
-    return in_order(sums + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))));
+    return in_order(Ints(_mm256_add_epi32(__m256i(sums), _mm256_madd_epi16(__m256i(a), __m256i(b)))));
 }
 
 INLINE Ints widen_sums(Ints sums) { return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))); }
 
-// A step adds two products of at most largest * 127 to a 16-bit sum.
-constexpr int narrow_steps(int largest) { return largest > 127 ? 0 : int(std::bit_floor(32767u / (254u * largest))); }
+// vpmaddubsw saturates the sum of two neighbouring products at 16 bits. Inputs are therefore scaled so that the sum of
+// two neighbours fits a byte too, which is at most 128 after rounding, and 128 * 255 is safe.
+INLINE Floats byte_extent(Floats values) { return max(abs(values), abs(values + _mm256_permute_ps(values, 0xb1))); }
+
+constexpr int narrow_steps(int largest) { return largest > 127 ? 0 : int(std::bit_floor(32767u / (128u * largest))); }
 
 template <int LARGEST>
 INLINE Ints dot_bytes(Ints sums, Ints weights, Ints inputs) {
-    const __m256i w = __m256i(weights), x = __m256i(inputs);
-    if constexpr (narrow_steps(LARGEST)) {
-        return in_order(Ints(_mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(w, x))));
-    } else {  // moving the sign to the input keeps the pair of products under the 16-bit saturation point
-        return in_order(sums + widen_sums(Ints(_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w)))));
-    }
+    const __m256i pairs = _mm256_maddubs_epi16(__m256i(weights), __m256i(inputs));
+    if constexpr (narrow_steps(LARGEST) > 0) return in_order(Ints(_mm256_add_epi16(__m256i(sums), pairs)));
+    return in_order(sums + widen_sums(Ints(pairs)));
 }
 
 }  // namespace visum

@@ -10,6 +10,7 @@ namespace visum {
 
 constexpr int TILE_VECTORS = 2, BYTE_TILE_ROWS = 6;
 constexpr int BYTE_BIAS = 128;  // vpdpbusd wants unsigned weights
+constexpr bool SHARES_PRODUCTS = false;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
@@ -39,6 +40,7 @@ INLINE Ints dot_bytes(Ints sums, Ints weights, Ints inputs) {
     return sums;
 }
 
+INLINE Floats byte_extent(Floats values) { return abs(values); }
 constexpr int narrow_steps(int) { return 0; }
 INLINE Ints widen_sums(Ints sums) { return sums; }
 

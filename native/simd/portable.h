@@ -5,6 +5,7 @@ namespace visum {
 
 constexpr int TILE_VECTORS = 2, BYTE_TILE_ROWS = 4;
 constexpr int BYTE_BIAS = 0;
+constexpr bool SHARES_PRODUCTS = false;
 
 using Words = int16_t __attribute__((vector_size(4 * LANES)));
 
@@ -43,7 +44,8 @@ INLINE Floats load_halves(const void* from) {
 
 INLINE void store_halves(void* to, Floats value) {
     const Bits scaled = Bits(abs(value) * 0x1p-112f), rounded = (scaled + 0xfffu + (scaled >> 13 & 1u)) >> 13;
-    store_words(to, Ints(rounded | (Bits(value) >> 16 & 0x8000u)));
+    const Bits not_finite = scaled > 0x7f800000u ? Bits{} + 0x7e00u : Bits{} + 0x7c00u;
+    store_words(to, Ints((rounded > 0x7c00u ? not_finite : rounded) | (Bits(value) >> 16 & 0x8000u)));
 }
 
 INLINE Ints lookup(const uint8_t* table, Ints indexes) {
@@ -57,7 +59,10 @@ INLINE Ints low_words(Ints pairs) { return Ints(Bits(pairs) << 16) >> 16; }
 INLINE Words low_bytes(Ints quads) { return Words(Bits(quads) << 8 & 0xff00ff00u) >> 8; }
 INLINE Ints widen_sums(Ints sums) { return low_words(sums) + (sums >> 16); }
 
-INLINE Ints dot_words(Ints sums, Ints a, Ints b) { return sums + low_words(a) * low_words(b) + (a >> 16) * (b >> 16); }
+// The sums are unsigned so that they may wrap: a NaN rounds to any integer, and its scale spoils the result later.
+INLINE Ints dot_words(Ints sums, Ints a, Ints b) {
+    return Ints(Bits(sums) + Bits(low_words(a) * low_words(b)) + Bits((a >> 16) * (b >> 16)));
+}
 
 template <int LARGEST>
 INLINE Ints dot_bytes(Ints sums, Ints weights, Ints inputs) {
@@ -65,6 +70,7 @@ INLINE Ints dot_bytes(Ints sums, Ints weights, Ints inputs) {
     return sums + widen_sums(Ints(pairs));
 }
 
+INLINE Floats byte_extent(Floats values) { return abs(values); }
 constexpr int narrow_steps(int) { return 0; }
 
 }  // namespace visum

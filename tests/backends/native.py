@@ -1,6 +1,7 @@
 """The native builds under test, and what each precision rounds."""
 
 import functools
+from dataclasses import replace
 
 import pytest
 from backends.op_cases import FLOAT32, Rounding
@@ -12,6 +13,10 @@ from visum.backends.cpu import CpuBackend, abi
 ROUNDING = {"exact": FLOAT32, "fast": Rounding(floats=0.5 / 2047, quantised_inputs=0.5 / 127, cache=2**-11)}
 
 every_instruction_set = pytest.mark.parametrize("isa", abi.instruction_sets())
+
+
+def rounding_of(isa, precision):
+    return replace(ROUNDING[precision], paired_inputs=isa == "avx2")
 
 
 def every_build(test):

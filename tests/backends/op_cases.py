@@ -34,6 +34,7 @@ class Rounding:
 
     floats: float = 0  # float weights, their inputs, and the operands of Attention
     quantised_inputs: float = 0  # inputs of quantised weights
+    paired_inputs: bool = False  # the sum of two neighbouring inputs must fit 8 bits too, so a step can be twice as big
     cache: float = 0  # cached keys and values
     quantised_weights: float = 0  # for a back end that expands them to fewer bits than float32
 
@@ -197,7 +198,10 @@ def product_error(x, weight, rounding, inputs):
     if weight.type.block == 1:
         rounded = rounding.floats * (from_x + from_w)
     else:
-        rounded = (not lossless) * rounding.quantised_inputs * from_x + rounding.quantised_weights * (from_x + from_w)
+        of_inputs = rounding.quantised_inputs * (2 if rounding.paired_inputs else 1)
+        rounded = (not lossless) * of_inputs * from_x + rounding.quantised_weights * (from_x + from_w)
+        if inputs == "signs" and rounding.paired_inputs:  # every 63.5 rounds the same way
+            rounded = rounded + of_inputs * np.abs(w).sum(axis=1) / SIX_SIGMA
     return ULP * (8 + additions) * np.abs(x).sum(axis=1, keepdims=True) * w_peak + SIX_SIGMA * rounded
 
 
@@ -217,9 +221,10 @@ def linear_error(op, x, rounding, inputs):
 def linear_inputs(rng, kind, rows, width):
     if kind == "signs":  # with extreme weights, the first two rows make every integer sum as large as it can be
         return np.vstack([np.ones((1, width)), -np.ones((1, width)), rng.choice([-1, 1], (rows - 2, width))])
-    if kind == "levels":  # every 32 inputs fit 8 bits without loss
-        levels = rng.integers(-127, 128, (rows, width // 32, 32))
-        np.put_along_axis(levels, rng.integers(0, 32, (rows, width // 32, 1)), -127, axis=2)
+    if kind == "levels":  # every 32 inputs fit 8 bits without loss, and so does each sum of two neighbours
+        levels = rng.integers(0, 128, (rows, width // 32, 32))
+        np.put_along_axis(levels, rng.integers(0, 32, (rows, width // 32, 1)), 127, axis=2)
+        levels *= np.resize([1, -1], 32) * rng.choice([-1, 1], (rows, width // 32, 16)).repeat(2, axis=2)
         return (levels * 2.0 ** rng.integers(-8, -5, (rows, width // 32, 1))).reshape(rows, width)
     if kind == "uneven":  # rows of very different sizes, down to zero
         return normal(rng, rows, width) * np.resize([1e-6, 0, 1, 3e3], (rows, 1))
