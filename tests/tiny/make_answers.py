@@ -35,22 +35,22 @@ PROMPTS = {
     "lfm2.5-vl": _LFM2,
     "llava-1.5": _COMMON | {"large": [(701, 530), "Read it."]},
     "llava-1.6": _COMMON | {"tiled": [(701, 530), "Read it."]},
-    "nanollava": _COMMON | {"large": [(701, 530), "Read it."]},
-    "granite-vision": _COMMON | {"tiled": [(451, 300), "Read it."]},
+    "nanollava": _COMMON | {"large": [(701, 530), "Read it."], "text-only": ["Spell {word}"]},
+    "granite-vision": _COMMON
+    | {"tiled": [(451, 300), "Read it."], "two-pictures": ["See", (24, 15), (45, 301), "{word}"]},
 }
 
 
-def find_case(reference, name, outline):
+def find_case(reference, name, outline, first_seed):
     """The first seed whose answer is varied, has no near tie, and ends early only in the case that is meant to."""
-    for seed in range(500):
+    for seed in range(first_seed, first_seed + 5000):
         word = "".join(random.Random(seed).choices(string.ascii_letters, k=8))
         parts = [part.format(seed=seed, word=word) if isinstance(part, str) else [*part, seed] for part in outline]
         answer = reference.answer(tiny.prompt_of(parts), LIMIT)
         ids = answer["output_ids"]
         suits = 2 < len(ids) < LIMIT if name == "stops-early" else len(ids) == LIMIT and len(set(ids)) > LIMIT / 2
         if suits and answer["min_margin"] >= MARGIN:
-            print(name, "has seed", seed, flush=True)
-            return {"name": name, "prompt": parts} | answer
+            return {"name": name, "seed": seed, "prompt": parts} | answer
     raise SystemExit(f"no seed suits the case {name}")
 
 
@@ -66,7 +66,10 @@ def with_runs(case):
 
 def answers(name):
     reference = (references.NanoLlava if name == "nanollava" else references.Transformers)(tiny.checkpoint(name))
-    return [with_runs(find_case(reference, *entry)) for entry in PROMPTS[name].items()]
+    path = tiny.ANSWERS / f"{name}.json"
+    stored = json.loads(path.read_text(encoding="utf-8")) if path.exists() else []
+    seeds = {case["name"]: case["seed"] for case in stored}  # searching on from these keeps a rerun short
+    return [with_runs(find_case(reference, *entry, seeds.get(entry[0], 0))) for entry in PROMPTS[name].items()]
 
 
 if __name__ == "__main__":
