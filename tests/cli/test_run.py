@@ -24,14 +24,16 @@ def same(printed, answer):
 
 
 def test_json_has_the_references_answer_under_the_fixed_keys(answers):
-    case = next(case for case in tiny.cases("lfm2-vl") if case.image_tokens)
+    case = next(case for case in tiny.cases("smolvlm") if case.image_tokens)
     words, prompt = [], ""
     for number, part in enumerate(case.prompt):
         if not isinstance(part, str):
             Image.fromarray(part).save(f"{number}.png")
             words += ["--image", f"{number}.png"]
         prompt += part if isinstance(part, str) else "<__media__>"
-    [got] = answers(*words, "-p", prompt, "-n", len(case.output_ids), "--precision", "exact")
+    [got] = answers(
+        "-m", tiny.checkpoint("smolvlm"), *words, "-p", prompt, "-n", len(case.output_ids), "--precision", "exact"
+    )
     keys = "text finish_reason prompt_ids image_tokens output_ids logprobs forward_passes backend timings"
     assert list(got) == keys.split()
     assert list(got["timings"]) == ["load_ms", "preprocess_ms", "encode_ms", "prefill_ms", "decode_ms"]
@@ -181,10 +183,14 @@ def test_a_plain_run_imports_nothing_heavy(process):
     assert imported & {"numpy", *heavy} == {"numpy"}
 
 
-def test_an_output_encoding_that_lacks_a_character(process):
+@pytest.mark.parametrize(
+    ("environment", "output"),
+    [({"PYTHONIOENCODING": "latin-1"}, b"\xe9\\u20ac\n"), ({"LC_ALL": "C", "PYTHONUTF8": "0"}, "é€\n".encode())],
+)
+def test_an_output_encoding_that_lacks_a_character(process, environment, output):
     words = process("run", "-p", "x", "--grammar", 'root ::= "é€"')
-    done = subprocess.run(words, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "latin-1"}, check=True)
-    assert done.stdout == b"\xe9\\u20ac\n"
+    done = subprocess.run(words, capture_output=True, env=os.environ | environment, check=True)
+    assert done.stdout == output
 
 
 def test_a_closed_pipe_ends_the_run_quietly(process):

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import re
 import sys
 from collections.abc import Callable
@@ -125,7 +124,7 @@ def _add_text_flag(
 
 def _text(given: str | Path | None) -> str | None:
     if not isinstance(given, Path):
-        return given and _decoded(os.fsencode(given))
+        return given and _decoded(given.encode(errors="surrogateescape"))
     try:
         with given.open(encoding="utf-8-sig") as file:
             text = file.read(LONGEST_FILE + 1)

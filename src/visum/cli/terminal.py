@@ -25,9 +25,9 @@ def note(message: str) -> None:
 
 
 def prepare_stdout() -> None:
-    """A character that the stream's encoding lacks is written as an escape."""
+    """A character that the stream's encoding lacks is written as an escape. ASCII means that no locale is set."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(encoding="utf-8" if sys.stdout.encoding == "ascii" else None, errors="backslashreplace")
 
 
 @contextmanager

@@ -90,7 +90,8 @@ def _separate(
     last_user = max((index for index, message in enumerate(messages) if message.role == "user"), default=None)
     if last_user is None:
         raise RequestError("the conversation has no user turn. Add one.")
-    turns, pictures = [], []
+    turns: list[tuple[str, list[Part]]] = []
+    pictures: list[ImageSource] = []
     for index, message in enumerate(messages):
         if not isinstance(message.content, str | list | tuple):
             kind = type(message.content).__name__
