@@ -21,6 +21,7 @@ class Stream:
     ) -> None:
         self._scheduler, self._request, self._progress, self._summarise = scheduler, request, progress, summarise
         self._answer: Answer | None = None
+        self._closed = False
         scheduler.submit(request)
 
     def __iter__(self) -> Self:
@@ -42,6 +43,8 @@ class Stream:
             raise request.error
         if request.writer.finish_reason and self._answer is None:
             self._answer = self._summarise()
+        if not (request.writer.finish_reason or self._closed):
+            raise RequestError("the answer was interrupted while another stream was being read. Ask again.")
         raise StopIteration
 
     def result(self) -> Answer:
@@ -54,6 +57,7 @@ class Stream:
 
     def close(self) -> None:
         """Stop generating. Safe from any thread; a reader gets the pieces that exist and then the end."""
+        self._closed = True
         if not self._request.done:
             self._scheduler.cancel(self._request)
 

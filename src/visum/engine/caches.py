@@ -61,20 +61,21 @@ class PrefixCache:
     def nbytes(self) -> int:
         return sum(prefix.state.nbytes for prefix in self._prefixes)
 
-    def find(self, keys: NDArray[np.int64]) -> SequenceState | None:
+    def find(self, keys: NDArray[np.int64], longer_than: int = 0) -> SequenceState | None:
         """A copy of the longest state that `keys` starts with."""
         lengths = {prefix: prefix.state.reachable(prefix.shared(keys)) for prefix in self._prefixes}
         best = max(lengths, key=lengths.__getitem__, default=None)
-        return best.state.fork(lengths[best]) if best and lengths[best] else None
+        return best.state.fork(lengths[best]) if best and lengths[best] > longer_than else None
 
     def put(self, keys: NDArray[np.int64], prompt_length: int, state: SequenceState) -> None:
-        """Keep a state that has read `keys`. It replaces those whose whole prompt it continues."""
+        """Keep a state that has read `keys`, and may go on reading. It replaces those whose prompt it continues."""
         if state.nbytes > self.budget:
+            self._prefixes = [prefix for prefix in self._prefixes if prefix.state is not state]
             return
         kept = [prefix for prefix in self._prefixes if prefix.shared(keys) < prefix.prompt_length]
         self._prefixes = [*kept, _Prefix(keys, min(prompt_length, len(keys)), state)][-_MOST_PREFIXES:]
         while self.nbytes > self.budget:
-            del self._prefixes[0]
+            self._prefixes = self._prefixes[1:]  # never changed in place: other threads read `nbytes`
 
 
 class Caches:

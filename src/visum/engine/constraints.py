@@ -1,24 +1,32 @@
 """Holding an answer to a JSON schema or a grammar, with llguidance."""
 
 import json
+import re
 import weakref
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
 from numpy.typing import NDArray
 
-from visum.engine.options import Options
 from visum.errors import RequestError
-from visum.families.base import Family
+
+if TYPE_CHECKING:
+    from visum.engine.options import Options
+    from visum.families.base import Family
 
 LARGEST_CONSTRAINT = 256 * 1024  # characters of a schema's JSON or of a grammar
+DEEPEST_SCHEMA = 64
+# llguidance recurses along chains of rules and references, and a long one overflows the native stack.
+MOST_PARTS = 1000
+_GRAMMAR_PART = re.compile(r"::=|[:({\[]")
 
-_tokenizers: weakref.WeakKeyDictionary[Family, LLTokenizer] = weakref.WeakKeyDictionary()
+_tokenizers: weakref.WeakKeyDictionary["Family", LLTokenizer] = weakref.WeakKeyDictionary()
 
 
 class Constraint:
-    def __init__(self, options: Options, family: Family, vocabulary: int) -> None:
+    def __init__(self, options: "Options", family: "Family", vocabulary: int) -> None:
         self._vocabulary = vocabulary
         self._end_tokens = sorted(token for token in family.end_tokens if token < vocabulary)
         grammar = compile_grammar(options)
@@ -45,19 +53,35 @@ class Constraint:
             raise _refusal(self._matcher.get_error())
 
 
-def compile_grammar(options: Options) -> str:
+def constraint_source(options: "Options") -> str:
+    """The grammar, or the schema as JSON, if it is within the limits. Quick at any size."""
+    if (source := options.get("grammar")) is not None:
+        parts = len(_GRAMMAR_PART.findall(source[:LARGEST_CONSTRAINT]))
+    else:
+        schema = dict(options["schema"] or {})
+        parts = _count_schemas(schema)
+        try:
+            source = json.dumps(schema, ensure_ascii=False, allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise _refusal(str(error)) from error
+    if len(source) > LARGEST_CONSTRAINT:
+        raise _refusal(f"it has {len(source):,} characters, and the limit is {LARGEST_CONSTRAINT:,}")
+    if parts > MOST_PARTS:
+        raise _refusal(f"it has {parts:,} subschemas, rules or groups, and the limit is {MOST_PARTS:,}")
+    return source
+
+
+def compile_grammar(options: "Options") -> str:
     """The options' schema or grammar (GBNF or Lark) in llguidance's form. Needs no model."""
+    source = constraint_source(options)
     try:
-        source = options.get("grammar") or ("" if "grammar" in options else json.dumps(dict(options["schema"] or {})))
-        if len(source) > LARGEST_CONSTRAINT:
-            raise _refusal(f"it has {len(source):,} characters, and the limit is {LARGEST_CONSTRAINT:,}")
         if "grammar" in options:
             grammar = LLMatcher.grammar_from_lark(any_to_lark(source))
         else:
             # Free white space lets a small model write line breaks for ever.
             grammar = LLMatcher.grammar_from_json_schema(source, defaults={"whitespace_pattern": "[ ]?"})
-    except RequestError:
-        raise
+    except RecursionError:
+        raise _refusal("it is nested too deeply") from None
     except Exception as error:  # the GBNF reader raises plain Exceptions
         raise _refusal(str(error)) from error
     if problem := LLMatcher.validate_grammar(grammar):
@@ -65,5 +89,20 @@ def compile_grammar(options: Options) -> str:
     return grammar
 
 
+def _count_schemas(schema: dict[str, Any]) -> int:
+    """Objects and booleans, which are all that can be a schema."""
+    level: list[Any] = [schema]
+    schemas = values = 0
+    for _ in range(DEEPEST_SCHEMA + 1):
+        schemas += sum(isinstance(value, dict | bool) for value in level)
+        nested = [v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list | tuple)]
+        if not nested:
+            return schemas
+        if (values := values + sum(map(len, nested))) > LARGEST_CONSTRAINT:
+            raise _refusal(f"it is longer than the limit of {LARGEST_CONSTRAINT:,} characters")
+        level = [value for container in nested for value in container]
+    raise _refusal(f"it is nested deeper than the limit of {DEEPEST_SCHEMA} levels")
+
+
 def _refusal(cause: str) -> RequestError:
-    return RequestError(f"the schema or grammar cannot be used: {cause.strip().splitlines()[0][:300]}. Correct it.")
+    return RequestError(f"the schema or grammar cannot be used: {' '.join(cause.split())[:300]}. Correct it.")

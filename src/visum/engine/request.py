@@ -13,6 +13,7 @@ from visum.engine.strategies import Strategy
 from visum.engine.writer import Writer
 from visum.layers.decoder import Decoder, Feed, Prediction
 from visum.ops.state import SequenceState
+from visum.ops.tensor import Floats
 
 _ANSWER_SLOTS = 192  # reserved with the prompt's, so that a short answer never moves the cache
 
@@ -36,13 +37,24 @@ class Request:
         self.error: BaseException | None = None
         self.done = False
 
+    @property
+    def alive(self) -> bool:
+        return not (self.cancelled or self.error or self.writer.finish_reason)
+
     def begin(self, decoder: Decoder) -> None:
-        self.times["begun"] = time.perf_counter()
-        # The prompt's last row is always computed, because its logits are not kept.
-        self.state = self.caches.prefixes.find(self.prompt.keys()[:-1]) or decoder.new_state()
-        self.state.reserve(self.prompt_length + _ANSWER_SLOTS)
-        self.cached_tokens = self.state.length
+        self.times["begun"] = self.times["in line"] = time.perf_counter()
+        self._keys = self.prompt.keys()
+        self.state = decoder.new_state()
+        self.reuse_prefix()
         self._images = list(dict.fromkeys(run.image for run in self.prompt.runs if run.end > self.state.length))
+
+    def reuse_prefix(self) -> None:
+        """Skip what another request has read. Asked before each chunk, since a neighbour may have just done so."""
+        # The prompt's last row is always computed, because its logits are not kept.
+        if state := self.caches.prefixes.find(self._keys[:-1], longer_than=self.state.length):
+            self.cached_tokens += state.length - self.state.length
+            self.state = state
+        self.state.reserve(self.prompt_length + _ANSWER_SLOTS)
 
     def next_image(self) -> PromptImage | None:
         """A picture that must be encoded before the prompt can be read."""
@@ -54,6 +66,11 @@ class Request:
                     return image
             self.times["encoded"] = time.perf_counter()
         return None
+
+    def take_rows(self, image: PromptImage, encoded: Floats) -> None:
+        image.rows, image.views = image.plan.arrange(encoded), []
+        self.caches.images.put(image.key, image.rows)
+        self.times["in line"] = time.perf_counter()
 
     def report_encoding(self, image: PromptImage, share: float) -> None:
         self.progress = "encode", (self._images.index(image) + share) / len(self._images)
@@ -101,6 +118,9 @@ class Request:
             self.state.mark()
         if self.state.length > self._settled:
             self.state.rewind(self._settled)  # wrong guesses
+        if self.passes == 1:
+            # The state is shared while it grows: the prompt's part of it never changes again.
+            self.caches.prefixes.put(self._keys, self.prompt_length, self.state)
         self.times["last token"] = time.perf_counter()
         self.times.setdefault("first token", self.times["last token"])
         self.progress = "decode", 0.0
@@ -118,7 +138,7 @@ class Request:
         """Hand the state to the cache, and let go of everything large."""
         if hasattr(self, "state"):
             if self.error is None and self.state.length and self.caches.prefixes.budget:
-                keys = np.concatenate([self.prompt.keys(), np.array(self.writer.ids, np.int64)])
+                keys = np.concatenate([self._keys, np.array(self.writer.ids, np.int64)])
                 self.caches.prefixes.put(keys[: min(self.state.length, self._settled)], self.prompt_length, self.state)
             del self.state
         for run in self.prompt.runs:

@@ -8,10 +8,11 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from visum.engine.prompt import PromptImage
 from visum.engine.request import Request
-from visum.errors import BackendError, Error
+from visum.errors import BackendError
 from visum.layers.decoder import Decoder, Feed, Prediction
 from visum.layers.encoder import Encoder
 from visum.ops.backend import Work
@@ -46,14 +47,18 @@ class Scheduler:
     def submit(self, request: Request) -> None:
         if request.writer.finish_reason:
             request.end()
-        else:
+            return
+        with self._changed:
             self.waiting.append(request)
 
     def cancel(self, request: Request) -> None:
         """Free the request's slot: now, or at the end of the turn in progress."""
         with self._changed:
             request.cancelled = True
-            if not self._driving:
+            if request in self.waiting:
+                self.waiting.remove(request)
+                request.end()
+            elif not self._driving:
                 self._retire()
             self._changed.notify_all()
 
@@ -68,6 +73,8 @@ class Scheduler:
                     self._changed.wait()
                     return
                 mine = self._driving = True
+                while self.waiting and len(self.active) < self._slots:
+                    self.active.append(self.waiting.popleft())
             self._turn()
         finally:
             if mine:
@@ -77,24 +84,22 @@ class Scheduler:
                     self._changed.notify_all()
 
     def _turn(self) -> None:
-        while self.waiting and len(self.active) < self._slots:
-            request = self.waiting.popleft()
-            self.active.append(request)
-            self._attempt([request], request.begin, self._decoder)
-        healthy = [request for request in self.active if request.error is None]
+        for request in self.active:
+            if not (request.times or request.cancelled):
+                self._attempt([request], request.begin, self._decoder)
         if self._encoding is None:
-            self._encoding = self._next_encoding(healthy)
+            self._encoding = self._next_encoding()
         if self._step is None:
-            self._step = self._next_step(healthy)
+            self._step = self._next_step()
         if step := self._step:
             self._attempt(list(step.feeds), self._advance_step, step)
         if encoding := self._encoding:
             self._attempt([encoding.request], self._advance_encoding, encoding)
 
-    def _attempt(self, requests: list[Request], action: Callable[..., None], argument: object) -> None:
+    def _attempt(self, requests: list[Request], action: Callable[..., None], *arguments: Any) -> None:
         """A fault ends the requests that it touched. Their own callers raise it; the others go on."""
         try:
-            action(argument)
+            action(*arguments)
         except BaseException as fault:
             if isinstance(fault, MemoryError):
                 fault = BackendError("out of memory. Use fewer or smaller pictures (--image-max-tokens) or less text.")
@@ -107,31 +112,37 @@ class Scheduler:
                 request.cancelled = True
             raise
 
-    def _next_encoding(self, requests: list[Request]) -> _Encoding | None:
-        for request in requests:
-            if image := request.next_image():
-                return _Encoding(request, image, self._encoder.encode(image.views))
-        return None
+    def _next_encoding(self) -> _Encoding | None:
+        """Requests take turns picture by picture: the one that has waited longest for its next goes first."""
+        wanted = [(request, image) for request in self.active if request.alive and (image := request.next_image())]
+        if not wanted:
+            return None
+        request, image = min(wanted, key=lambda pair: pair[0].times["in line"])
+        return _Encoding(request, image, self._encoder.encode(image.views))
 
     def _advance_encoding(self, encoding: _Encoding) -> None:
         try:
             encoding.request.report_encoding(encoding.image, next(encoding.work))
         except StopIteration as finished:
-            image, self._encoding = encoding.image, None
-            image.rows, image.views = image.plan.arrange(finished.value), []
-            encoding.request.caches.images.put(image.key, image.rows)
+            self._encoding = None
+            encoding.request.take_rows(encoding.image, finished.value)
 
-    def _next_step(self, requests: list[Request]) -> _Step | None:
-        ready = [request for request in requests if request.next_image() is None]
-        streaming = any(not request.prompt_rows_left for request in ready)
-        budget = self._decoder.rows_per_step // (_ROWS_BESIDE_STREAMS if streaming else 1)
-        feeds = {}
+    def _next_step(self) -> _Step | None:
+        """Every answer's next rows, a chunk of the oldest prompt, and any prompts short enough to be read whole."""
+        ready = [request for request in self.active if request.alive and request.next_image() is None]
+        feeds = {request: request.feed(0) for request in ready if request.passes}
+        chunk = spare = self._decoder.rows_per_step // (_ROWS_BESIDE_STREAMS if feeds else 1)
         for request in ready:
-            if not request.prompt_rows_left:
-                feeds[request] = request.feed(0)
-            elif budget > 0:
-                feeds[request] = request.feed(budget)
-                budget -= request.prompt_rows_left
+            if request.passes:
+                continue
+            self._attempt([request], request.reuse_prefix)
+            if request.error:
+                continue
+            if chunk:
+                feeds[request], chunk = request.feed(chunk), 0
+            elif request.prompt_rows_left <= spare:
+                feeds[request] = request.feed(spare)
+                spare -= request.prompt_rows_left
         return _Step(feeds, self._decoder.step(list(feeds.values()))) if feeds else None
 
     def _advance_step(self, step: _Step) -> None:
@@ -140,10 +151,7 @@ class Scheduler:
         except StopIteration as finished:
             self._step = None
             for request, predictions in zip(step.feeds, finished.value, strict=True):
-                try:
-                    request.absorb(predictions)
-                except Error as error:
-                    request.error = error
+                self._attempt([request], request.absorb, predictions)
         else:
             for request, feed in step.feeds.items():
                 if not request.passes:
@@ -151,11 +159,10 @@ class Scheduler:
 
     def _retire(self) -> None:
         """With the lock held, and nobody driving."""
-        leaving = [r for r in (*self.active, *list(self.waiting)) if r.cancelled or r.error or r.writer.finish_reason]
-        for request in leaving:
+        for request in [request for request in self.active if not request.alive]:
             if self._encoding and self._encoding.request is request:
                 self._encoding = None
             if self._step and request in self._step.feeds:
                 self._step = None  # the others' rows are simply fed again
-            (self.active if request in self.active else self.waiting).remove(request)
             request.end()
+            self.active.remove(request)

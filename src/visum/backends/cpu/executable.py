@@ -18,6 +18,7 @@ from visum.ops.tensor import Floats
 
 SLICE_SECONDS = 0.05  # native code returns this often, for Ctrl-C, progress and other requests
 _KEPT_ARENA_BYTES = 96 << 20  # a larger arena, as a huge picture needs, goes back after the run
+_FORK_SPARE_SLOTS = 512  # the prefix cache counts capacity, which a short fork must not inherit from a long state
 
 
 class CpuState(SequenceState):
@@ -42,7 +43,7 @@ class CpuState(SequenceState):
 
     def _copy_keys(self, length: int) -> Self:
         twin = type(self)(self.shape, self._block_bytes)
-        twin._take(self.cache, length, self._capacity)
+        twin._take(self.cache, length, min(self._capacity, length + _FORK_SPARE_SLOTS))
         return twin
 
     @property

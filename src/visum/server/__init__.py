@@ -1,0 +1,1 @@
+"""An OpenAI-compatible server with a web page. docs/server.md is its manual."""

@@ -1,0 +1,145 @@
+"""The routes."""
+
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import FileResponse, JSONResponse, PlainTextResponse, StreamingResponse
+from starlette.staticfiles import StaticFiles
+
+import visum
+from visum.engine.results import Answer
+from visum.server import replies
+from visum.server import settings as limits
+from visum.server.chat import completion, server_events, submit_chat
+from visum.server.errors import Refusal, as_refusal
+from visum.server.guard import Guard
+from visum.server.locate import locate
+from visum.server.requests import ChatRequest, LocateRequest
+from visum.server.service import Service
+
+_STATIC = Path(__file__).parent / "static"
+_ERRORS: dict[int | str, dict[str, Any]] = {"4XX": {"model": replies.ErrorReply}, "5XX": {"model": replies.ErrorReply}}
+_STREAMED: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
+
+
+class _ParsedRequest(Request):
+    """The guard has read and parsed the body, within its limits."""
+
+    async def body(self) -> bytes:
+        return b"parsed"
+
+    async def json(self) -> Any:
+        return self.state.json
+
+
+class _Route(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Any]:
+        handler: Callable[[Request], Awaitable[Response]] = super().get_route_handler()
+
+        async def handle(request: Request) -> Response:
+            return await handler(_ParsedRequest(request.scope, request.receive))
+
+        return handle
+
+
+def create_app(service: Service) -> FastAPI:
+    # FastAPI's own documentation pages load their scripts from a CDN.
+    app = FastAPI(title="visum", version=visum.__version__, docs_url=None, redoc_url=None, responses=_ERRORS)
+    app.router.route_class = _Route
+    app.add_middleware(Guard, settings=service.settings, metrics=service.metrics)
+    if origins := service.settings.origins:
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+
+    async def refuse(_request: Request, error: Exception) -> Response:
+        return as_refusal(error).response()
+
+    for kind in (HTTPException, RequestValidationError, Exception):
+        app.add_exception_handler(kind, refuse)
+    _add_generation(app, service)
+    _add_status(app, service)
+    app.mount("/static", StaticFiles(directory=_STATIC))
+
+    @app.get("/", include_in_schema=False)
+    async def page() -> Response:
+        return FileResponse(_STATIC / "index.html", headers={"Cache-Control": "no-cache"})
+
+    return app
+
+
+def _add_generation(app: FastAPI, service: Service) -> None:
+    async def model_is_loaded() -> None:
+        _ = service.model
+
+    loaded = [Depends(model_is_loaded)]
+
+    @app.post("/chat/completions", dependencies=loaded, include_in_schema=False)
+    @app.post("/v1/chat/completions", dependencies=loaded, response_model=replies.Completion, responses=_STREAMED)
+    async def chat(body: ChatRequest, request: Request) -> Response:
+        """Answer a conversation. With `stream`, the reply is server-sent events of `chat.completion.chunk`."""
+        job = await submit_chat(service, body, request.state.ticket)
+        if not body.stream:
+            return JSONResponse(completion(service, body, await job.read_all()))
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        return StreamingResponse(server_events(service, body, job), media_type="text/event-stream", headers=headers)
+
+    @app.post("/v1/chat/completions/input_tokens", dependencies=loaded)
+    async def input_tokens(body: ChatRequest, request: Request) -> replies.InputTokens:
+        """Count a prompt's tokens, its pictures' included, without running the model."""
+        _, answer = (await (await submit_chat(service, body, request.state.ticket, count_only=True)).read_all())[-1]
+        assert isinstance(answer, Answer)
+        return {"object": "response.input_tokens", "input_tokens": len(answer.prompt_ids)}
+
+    @app.post("/v1/locate", dependencies=loaded, response_model=replies.Located)
+    async def find(body: LocateRequest, request: Request) -> Response:
+        """Boxes (left, top, right, bottom) or points, in the pixels of the upright picture."""
+        return JSONResponse(await locate(service, body, request.state.ticket))
+
+
+def _add_status(app: FastAPI, service: Service) -> None:
+    def described() -> dict[str, Any]:
+        return {"id": service.name, "object": "model", "created": service.created, "owned_by": "visum"}
+
+    @app.get("/v1/health", include_in_schema=False)
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        """503 while the model loads. Needs no key."""
+        _ = service.model
+        return {"status": "ok"}
+
+    @app.get("/models", include_in_schema=False)
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [described()]}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        if name != service.name:
+            raise Refusal(404, f"there is no model {name!r}. This server has {service.name}.", "model")
+        return described()
+
+    @app.get("/props")
+    async def props() -> dict[str, Any]:
+        """What the model can do, and the server's limits."""
+        model, settings = service.model, service.settings
+        return {
+            "model_alias": service.name,
+            "family": model.family,
+            "build_info": f"visum-{visum.__version__}",
+            "backend": model.backend,
+            "modalities": {"vision": True, "audio": False},
+            "locates": model.locates,
+            "total_slots": settings.parallel,
+            "default_generation_settings": {"n_ctx": model.context},
+            "limits": {"body_bytes": limits.LARGEST_BODY, "pictures": limits.MOST_PICTURES, "queue": settings.queue},
+        }
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)

@@ -1,0 +1,137 @@
+"""A request's pictures: gathered as files before it queues, and decoded once it has a slot."""
+
+import asyncio
+import base64
+import io
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from urllib.parse import unquote
+
+from visum.errors import ImageError
+from visum.media.files import detect_format
+from visum.media.pages import DEFAULT_DPI, Document, PageRanges, check_dpi, parse_pages
+from visum.media.pixels import Pixels
+from visum.server import settings as limits
+from visum.server.download import download
+from visum.server.errors import Refusal, blaming
+from visum.server.guard import Ticket
+from visum.server.requests import File
+from visum.server.settings import Settings
+
+# Pictures at full size are by far the largest thing in a request, and last only until the model has resized them.
+_DECODING = threading.Semaphore(2)
+
+
+@dataclass(eq=False)
+class Attachment:
+    name: str  # in messages
+    param: str
+    url: str
+    paged: bool = False  # whether it may have pages
+    pages: PageRanges | None = None
+    dpi: float = DEFAULT_DPI
+    content: bytes = b""
+    pixels: list[Pixels] = field(default_factory=list)  # inside `Attachments.decoded`
+
+
+class Attachments(list[Attachment]):
+    def add_image(self, url: str, param: str) -> Attachment:
+        number = 1 + sum(not attachment.paged for attachment in self)
+        return self._add(Attachment("the image" if param == "image" else f"image {number} ({param})", param, url))
+
+    def add_file(self, file: File, param: str) -> Attachment:
+        with blaming(f"{param}.file.pages"):
+            pages = None if file.pages is None else parse_pages(file.pages)
+        with blaming(f"{param}.file.dpi"):
+            check_dpi(dpi := DEFAULT_DPI if file.dpi is None else file.dpi)
+        name = f"{(file.filename or 'the file')[:200]} ({param})"
+        return self._add(Attachment(name, param, file.file_data, True, pages, dpi))
+
+    def _add(self, attachment: Attachment) -> Attachment:
+        if len(self) == limits.MOST_PICTURES:
+            raise _too_many(attachment)
+        self.append(attachment)
+        return attachment
+
+    async def gather(self, settings: Settings, ticket: Ticket) -> None:
+        deadline = asyncio.get_running_loop().time() + limits.DOWNLOAD_SECONDS
+        for attachment in self:
+            with blaming(attachment.param):
+                attachment.content = await _content(attachment.url.strip(), attachment.name, settings, ticket, deadline)
+                detect_format(io.BytesIO(attachment.content), attachment.name)
+
+    @contextmanager
+    def decoded(self) -> Iterator[None]:
+        if not self:
+            yield
+            return
+        with _DECODING:
+            try:
+                for attachment in self:
+                    with blaming(attachment.param):
+                        self._decode(attachment)
+                yield
+            finally:
+                for attachment in self:
+                    attachment.pixels = []
+
+    def _decode(self, attachment: Attachment) -> None:
+        with Document(attachment.content, attachment.name) as document:
+            if document.paged and not attachment.paged:
+                raise ImageError(f"{attachment.name} is a document with pages. Send it as a chat's `file` part.")
+            room = limits.MOST_PICTURES - sum(len(other.pixels) for other in self)
+            pages = list(islice(document.select(attachment.pages), room + 1))
+            if len(pages) > room:
+                raise _too_many(attachment)
+            for page in pages:
+                attachment.pixels.append(document.render(page, attachment.dpi))
+                if sum(pixels.size // 3 for other in self for pixels in other.pixels) > limits.MOST_PIXELS:
+                    limit = f"{limits.MOST_PIXELS / 1e6:g} megapixels"
+                    raise ImageError(f"{attachment.name} takes the request past {limit}. Send smaller pictures.")
+
+
+def _too_many(attachment: Attachment) -> Refusal:
+    limit = f"the limit of {limits.MOST_PICTURES} pictures or pages"
+    return Refusal(400, f"{attachment.name} takes the request past {limit}. Send fewer.", attachment.param)
+
+
+async def _content(url: str, name: str, settings: Settings, ticket: Ticket, deadline: float) -> bytes:
+    start = url[:8].lower()
+    if start.startswith(("http://", "https://")):
+        if not settings.media_urls:
+            raise ImageError(f"{name} is a web address. Send a data URL, or start the server with --media-urls.")
+        try:
+            async with asyncio.timeout_at(deadline):
+                return await download(url, name, ticket.charge)
+        except TimeoutError:
+            raise ImageError(f"{name} took over {limits.DOWNLOAD_SECONDS} s to download. Send a data URL.") from None
+    if start.startswith("file://"):
+        if settings.media_path is None:
+            raise ImageError(f"{name} is a file:// address. Send a data URL, or start the server with --media-path.")
+        return await _read_file(settings.media_path, unquote(url[len("file://") :]), name, ticket)
+    if start.startswith("data:"):
+        header, _, url = url.partition(",")
+        if not header.lower().endswith("base64"):
+            raise ImageError(f"{name} is a data URL without base64. Write it as data:image/png;base64,...")
+    try:
+        text = (unquote(url) if "%" in url else url).encode("ascii").translate(None, b" \t\r\n").rstrip(b"=")
+        return base64.b64decode(text + b"=" * (-len(text) % 4), b"-_", validate=True)
+    except ValueError:
+        raise ImageError(f"{name} is not valid base64. Write it as data:image/png;base64,...") from None
+
+
+async def _read_file(root: Path, given: str, name: str, ticket: Ticket) -> bytes:
+    """One message for every failure, which thus says nothing of what exists outside the folder."""
+    try:
+        path = (root / given).resolve()
+        if path.is_relative_to(root.resolve()) and path.is_file():
+            with path.open("rb") as file:
+                ticket.charge(size := path.stat().st_size)
+                return await asyncio.to_thread(file.read, size)
+    except (OSError, ValueError, RuntimeError):
+        pass
+    raise ImageError(f"{name} is not a readable file under --media-path. Check its path.")

@@ -1,0 +1,149 @@
+"""What the server sends."""
+
+from collections.abc import Sequence
+from typing import Literal, NotRequired
+
+from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
+
+from visum.engine.results import Answer, Piece, Token
+
+FinishReason = Literal["stop", "length"]
+
+
+class Candidate(TypedDict):
+    id: int
+    token: str
+    bytes: list[int]
+    logprob: float
+
+
+class TokenLogprob(Candidate):
+    top_logprobs: list[Candidate]
+
+
+class Logprobs(TypedDict):
+    content: list[TokenLogprob]
+
+
+class AssistantMessage(TypedDict):
+    role: Literal["assistant"]
+    content: str
+
+
+class Choice(TypedDict):
+    index: int
+    message: AssistantMessage
+    logprobs: Logprobs | None
+    finish_reason: FinishReason
+
+
+class PromptDetails(TypedDict):
+    cached_tokens: int
+    image_tokens: int
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptDetails
+
+
+class Timings(TypedDict):
+    cache_n: int
+    prompt_n: int
+    prompt_ms: float
+    prompt_per_second: float
+    predicted_n: int
+    predicted_ms: float
+    predicted_per_second: float
+
+
+class Completion(TypedDict):
+    id: str
+    object: Literal["chat.completion"]
+    created: int
+    model: str
+    system_fingerprint: str
+    choices: list[Choice]
+    usage: Usage
+    timings: Timings
+
+
+class InputTokens(TypedDict):
+    object: Literal["response.input_tokens"]
+    input_tokens: int
+
+
+class Box(TypedDict):
+    label: str
+    box: tuple[float, float, float, float]
+
+
+class Point(TypedDict):
+    label: str
+    point: tuple[float, float]
+
+
+class Located(TypedDict):
+    objects: list[Box | Point]
+    width: int
+    height: int
+    skipped: list[str]
+    finish_reason: FinishReason
+    usage: Usage
+    timings: Timings
+
+
+class Problem(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: int
+    n_prompt_tokens: NotRequired[int]
+    n_ctx: NotRequired[int]
+
+
+class ErrorReply(TypedDict):
+    error: Problem
+
+
+def finish_reason(answer: Answer) -> FinishReason:
+    """OpenAI's clients know no "loop". Like a limit, it cuts an answer short."""
+    return "stop" if answer.finish_reason == "stop" else "length"
+
+
+def logprobs(pieces: Sequence[Piece]) -> Logprobs:
+    return {"content": [{**_candidate(p.token), "top_logprobs": list(map(_candidate, p.alternatives))} for p in pieces]}
+
+
+def _candidate(token: Token) -> Candidate:
+    text = token.bytes.decode(errors="replace")
+    return {"id": token.id, "token": text, "bytes": list(token.bytes), "logprob": token.logprob}
+
+
+def usage(answers: Sequence[Answer]) -> Usage:
+    """The choices share one prompt."""
+    first, written = answers[0], sum(len(answer.output_ids) for answer in answers)
+    cached = min(answer.cached_tokens for answer in answers)
+    return {
+        "prompt_tokens": len(first.prompt_ids),
+        "completion_tokens": written,
+        "total_tokens": len(first.prompt_ids) + written,
+        "prompt_tokens_details": {"cached_tokens": cached, "image_tokens": first.image_tokens},
+    }
+
+
+def timings(answer: Answer) -> Timings:
+    read, written = len(answer.prompt_ids) - answer.cached_tokens, len(answer.output_ids)
+    reading = sum(answer.timings[f"{stage}_ms"] for stage in ("preprocess", "encode", "prefill"))
+    writing = answer.timings["decode_ms"]  # from the first token to the last
+    return {
+        "cache_n": answer.cached_tokens,
+        "prompt_n": read,
+        "prompt_ms": round(reading, 3),
+        "prompt_per_second": round(1000 * read / reading, 2) if reading else 0,
+        "predicted_n": written,
+        "predicted_ms": writing,
+        "predicted_per_second": round(1000 * (written - 1) / writing, 2) if writing else 0,
+    }

@@ -1,0 +1,201 @@
+"""What clients send."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from visum.engine.options import DecodeMode
+
+# Fields of OpenAI, llama-server and vLLM that change the answer in ways that visum lacks, and their harmless values.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "audio": (),
+    "modalities": (["text"],),
+    "web_search_options": (),
+    "moderation": (),
+    "reasoning_effort": ("none",),
+    "verbosity": ("medium",),
+    "typical_p": (1,),
+    "top_n_sigma": (-1, 0),
+    "xtc_probability": (0,),
+    "dynatemp_range": (0,),
+    "dry_multiplier": (0,),
+    "mirostat": (0,),
+    "adaptive_target": (-1,),
+    "min_keep": (0, 1),
+    "samplers": (),
+    "lora": ([],),
+    "n_indent": (0,),
+    "n_probs": (0,),
+    "post_sampling_probs": (False,),
+    "t_max_predict_ms": (-1, 0),
+    "grammar_lazy": (False,),
+    "echo": (False,),
+    "add_generation_prompt": (True,),
+    "chat_template": (),
+    "chat_template_kwargs": ({},),
+    "image_min_tokens": (-1,),
+    "repetition_penalty": (1,),
+    "min_tokens": (0,),
+    "best_of": (1,),
+    "use_beam_search": (False,),
+    "stop_token_ids": ([],),
+    "mm_processor_kwargs": ({},),
+    "structured_outputs": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+}
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+
+class TextPart(Strict):
+    type: Literal["text"]
+    text: str
+
+
+class ImageUrl(Strict):
+    url: str = Field(description="A data URL or bare base64; file:// and http(s) if the server allows them")
+
+
+class ImagePart(Strict):
+    type: Literal["image_url"]
+    image_url: Annotated[ImageUrl, BeforeValidator(lambda given: {"url": given} if isinstance(given, str) else given)]
+
+
+class File(Strict):
+    file_data: str = Field(description="A PDF, a TIFF or a picture, given like an image's url")
+    filename: str | None = None
+    pages: str | None = Field(None, max_length=1000, examples=["1-3,7"])
+    dpi: float | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_data(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("file_id") is not None:
+            raise ValueError("visum stores no files, so it knows no file_id. Send the content as file_data")
+        return given
+
+
+class FilePart(Strict):
+    type: Literal["file"]
+    file: File
+
+
+Part = Annotated[TextPart | ImagePart | FilePart, Field(discriminator="type")]
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class ChatMessage(Strict):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[
+        list[Part], Field(fail_fast=True), BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])
+    ]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_plain(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            for name in ("tool_calls", "function_call", "audio", "refusal"):
+                if given.get(name):
+                    raise ValueError(f"visum does not support {name}. Leave it out")
+        return given
+
+
+class NamedSchema(Strict):
+    schema_: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class ResponseFormat(NamedSchema):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StreamOptions(Strict):
+    include_usage: bool | None = None
+
+
+def _as_bias_map(bias: Any) -> Any:
+    """llama-server also takes pairs of a token and its bias."""
+    if isinstance(bias, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in bias):
+        return {str(token): value for token, value in bias}
+    return bias
+
+
+class Generation(Strict):
+    """The options that both routes take. Unknown fields are ignored."""
+
+    max_tokens: int | None = Field(None, ge=-1)
+    max_completion_tokens: int | None = Field(None, ge=-1)
+    n_predict: int | None = Field(None, ge=-1)
+    temperature: float | None = None
+    top_k: int | None = Field(None, ge=-1)
+    top_p: float | None = None
+    min_p: float | None = None
+    repeat_penalty: float | None = None
+    repeat_last_n: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Annotated[dict[str, Any] | None, BeforeValidator(_as_bias_map)] = None
+    seed: int | None = None
+    stop: Annotated[
+        Annotated[list[str], Field(fail_fast=True)] | None,
+        BeforeValidator(lambda s: [s] if isinstance(s, str) else s, json_schema_input_type=str | list[str] | None),
+    ] = None
+    ignore_eos: bool | None = None
+    image_max_tokens: int | None = None
+    decode: DecodeMode | None = None
+    cache_prompt: bool | None = None
+
+    model_config = ConfigDict(extra="allow")
+
+    def unsupported(self) -> str | None:
+        """The name of a field that would change the answer and cannot be honoured."""
+        for name, value in (self.model_extra or {}).items():
+            if name in _UNSUPPORTED and value is not None and value not in _UNSUPPORTED[name]:
+                return name
+        return None
+
+
+class ChatRequest(Generation):
+    messages: list[ChatMessage] = Field(min_length=1, max_length=10_000, fail_fast=True)
+    model: str | None = Field(None, description="Not checked: one model is served")
+    n: int | None = Field(None, ge=1)
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    response_format: ResponseFormat | None = None
+    json_schema: dict[str, Any] | None = None
+    grammar: str | None = None
+
+    @field_validator("top_logprobs")
+    @classmethod
+    def _needs_logprobs(cls, count: int | None, info: ValidationInfo) -> int | None:
+        if count and not info.data.get("logprobs"):
+            raise ValueError("it needs logprobs. Set that to true")
+        return count
+
+
+class LocateRequest(Generation):
+    image: str = Field(description="Given like an image part's url")
+    phrases: list[str] = Field([], fail_fast=True)
+    task: Literal["detect", "one", "all", "text", "ocr", "gui", "point"] = "detect"

@@ -1,0 +1,77 @@
+"""Listening, loading and stopping."""
+
+import asyncio
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from types import FrameType
+
+import uvicorn
+
+from visum.api.model import Model
+from visum.errors import RequestError
+from visum.server.app import create_app
+from visum.server.service import Service
+from visum.server.settings import Settings
+
+_LAST_WORDS_SECONDS = 2  # for clients to be told that their answers were stopped
+
+
+class Server(uvicorn.Server):
+    """It listens from the start, and answers 503 until the model has loaded."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.service = Service(settings)
+        self._socket = _listen(settings.host, settings.port)
+        host, port = self._socket.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        self._failure: BaseException | None = None
+        app = create_app(self.service)
+        super().__init__(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", proxy_headers=False))
+
+    def serve_model(self, load: Callable[[], Model], ready: Callable[[], None]) -> None:
+        """Returns after SIGTERM. Raises what `load` raises."""
+
+        def start() -> None:
+            try:
+                self.service.adopt(load())
+                ready()
+            except BaseException as failure:
+                self._failure, self.should_exit = failure, True
+
+        threading.Thread(target=start, daemon=True).start()
+        self.run([self._socket])
+        if self._failure:
+            raise self._failure
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """SIGTERM is the orderly end, with status 0. Ctrl-C, or a second signal, does not wait for answers."""
+        if sig == signal.SIGINT:
+            self._failure = KeyboardInterrupt()
+        self.force_exit = self.should_exit or sig == signal.SIGINT
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        seconds = self.service.settings.shutdown_seconds
+        closing = asyncio.create_task(super().shutdown(sockets))
+        await asyncio.wait([closing], timeout=seconds)
+        self.service.stop()
+        if tasks := self.server_state.tasks:
+            await asyncio.wait(tasks, timeout=0.2 if self.force_exit else _LAST_WORDS_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await closing
+        await asyncio.to_thread(self.service.threads.shutdown)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=1024)
+    except (OSError, OverflowError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise RequestError(f"cannot listen on {host} port {port}: {cause}. Choose another --host or --port.") from None
+    # Connections inherit this. Without it, a token can wait 40 ms for the one before it to be acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

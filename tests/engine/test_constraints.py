@@ -1,0 +1,100 @@
+import json
+import re
+from functools import cache, reduce
+
+import pytest
+import tiny
+
+import visum
+from visum.engine.constraints import compile_grammar
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+RECEIPT = {
+    "type": "object",
+    "properties": {
+        "shop": {"type": "string", "minLength": 3, "maxLength": 8},
+        "currency": {"enum": ["€", "円"]},
+        "total": {"type": "integer", "minimum": 10, "maximum": 99},
+    },
+    "required": ["shop", "currency", "total"],
+    "additionalProperties": False,
+}
+
+
+@cache
+def load(name):
+    return visum.load(tiny.checkpoint(name), backend="cpu", precision="exact", threads=1)
+
+
+def check_receipt(answer):
+    receipt = json.loads(answer.text)
+    assert answer.finish_reason == "stop" and list(receipt) == ["shop", "currency", "total"]
+    assert 3 <= len(receipt["shop"]) <= 8 and receipt["currency"] in ("€", "円") and 10 <= receipt["total"] <= 99
+
+
+@pytest.mark.parametrize("name", tiny.NAMES)
+def test_even_a_random_model_follows_a_schema(name):
+    streams = [
+        load(name).stream("Read it.", schema=RECEIPT, temperature=2 * (seed > 0), seed=seed) for seed in range(8)
+    ]
+    for stream in streams:
+        check_receipt(stream.result())
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "llava-1.5"])
+def test_a_gguf_files_tokenizer_follows_a_schema(name):
+    check_receipt(visum.load(*tiny.gguf_pair(name), threads=1).ask("Read it.", schema=RECEIPT))
+
+
+@pytest.mark.parametrize("grammar", ['root ::= ("yes" | "no") " " [0-9]{3}', 'start: ("yes" | "no") " " /[0-9]{3}/'])
+def test_gbnf_and_lark_grammars(grammar):
+    for seed in range(4):
+        assert re.fullmatch("(yes|no) [0-9]{3}", load("smolvlm").ask("Hi", grammar=grammar, top_k=50, seed=seed).text)
+
+
+def test_verified_decoding_under_a_schema_equals_slow_decoding():
+    slow, verified = (load("locate-anything").ask("Hi", schema=RECEIPT, decode=mode) for mode in ("slow", "verified"))
+    assert verified.output_ids == slow.output_ids
+
+
+def test_logprobs_are_taken_before_the_constraint():
+    model = load("smolvlm")
+    free = next(model.stream("Hi", top_logprobs=5))
+    assert next(model.stream("Hi", top_logprobs=5, schema=RECEIPT)).alternatives == free.alternatives
+
+
+def chain_of_references(length):
+    links = {str(link): {"$ref": f"#/$defs/{link + 1}"} for link in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
+
+
+def test_the_longest_chain_that_is_allowed_works():
+    assert load("smolvlm").ask("Hi", schema=chain_of_references(997)).text == "null"
+
+
+def circular():
+    schema = {}
+    schema["anyOf"] = [schema, schema]
+    return schema
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"schema": reduce(lambda inner, _: {"items": inner}, range(5000), {})}, "deeper than the limit of 64"),
+        ({"schema": circular()}, "limit of 262,144"),
+        ({"schema": {"const": "x" * 300_000}}, "limit is 262,144"),
+        ({"schema": chain_of_references(5000)}, "limit is 1,000"),
+        ({"grammar": "start: r0\n" + "".join(f"r{i}: r{i + 1}\n" for i in range(12_000))}, "limit is 1,000"),
+        ({"grammar": "root ::= " + "(" * 900 + '"a"' + ")" * 900}, "nested too deeply"),
+        ({"schema": {"type": "thing"}}, "thing"),
+        ({"schema": {"$ref": "other.json"}}, "other.json"),
+        ({"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"schema": {"const": {1}}}, "not JSON serializable"),
+        ({"grammar": "root ::= missing"}, "missing"),
+        ({"grammar": ""}, "cannot be used"),
+    ],
+)
+def test_a_constraint_that_cannot_be_used_is_refused_with_its_cause(options, cause):
+    with pytest.raises(visum.RequestError, match=cause):
+        compile_grammar(options)

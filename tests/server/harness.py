@@ -1,0 +1,128 @@
+"""A real server on a free loopback port, in this process."""
+
+import base64
+import io
+import threading
+import time
+import warnings
+from contextlib import contextmanager
+from functools import cache
+
+import pytest
+import tiny
+from PIL import Image
+
+import visum
+
+for package in ("fastapi", "uvicorn", "prometheus_client", "httpx"):
+    pytest.importorskip(package, reason="needs the serve extra")
+
+import httpx  # noqa: E402
+
+from visum.server.running import Server  # noqa: E402
+from visum.server.settings import Settings  # noqa: E402
+
+CHAT = "/v1/chat/completions"
+
+
+def load(name="smolvlm", **settings):
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # a licence notice
+        return visum.load(tiny.checkpoint(name), backend="cpu", precision="exact", threads=1, **settings)
+
+
+@cache
+def uncached(name="smolvlm"):
+    return load(name, cache_mb=0)
+
+
+class Client(httpx.Client):
+    def __init__(self, server):
+        super().__init__(base_url=server.url, timeout=120, trust_env=False)
+        self.server, self.url = server, server.url
+
+    def chat(self, content="Hello", headers=None, **fields):
+        return self.post(CHAT, json=body(content, **fields), headers=headers)
+
+    def metric(self, name, **labels):
+        return self.server.service.metrics.registry.get_sample_value(name, labels) or 0
+
+
+@contextmanager
+def serving(model, *, loaded=None, **settings):
+    """With `loaded`, an Event, the model takes until that is set to load."""
+    server, ready = Server(Settings(port=0, **settings)), threading.Event()
+    thread = threading.Thread(
+        target=server.serve_model, args=(lambda: (not loaded or loaded.wait()) and model, ready.set)
+    )
+    thread.start()
+    try:
+        assert loaded or ready.wait(120)
+        with Client(server) as client:
+            yield client
+    finally:
+        server.should_exit = server.force_exit = True
+        thread.join(120)
+
+
+class Gate:
+    """Holds the model's work between two slices until it is opened."""
+
+    def __init__(self, model, monkeypatch):
+        self.open, step = threading.Event(), model._decoder.step
+        self.steps_allowed = 0
+
+        def gated(feeds):
+            self.steps_allowed -= 1
+            while self.steps_allowed < 0 and not self.open.wait(0.005):
+                yield 0.0
+            return (yield from step(feeds))
+
+        monkeypatch.setattr(model._decoder, "step", gated)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def encoded(pixels, kind="PNG", **settings):
+    Image.fromarray(pixels).save(file := io.BytesIO(), kind, **settings)
+    return file.getvalue()
+
+
+def data_url(content):
+    return "data:image/png;base64," + base64.b64encode(content).decode()
+
+
+def image(url):
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def parts(prompt):
+    return [{"type": "text", "text": p} if isinstance(p, str) else image(data_url(encoded(p))) for p in prompt]
+
+
+def body(content="Hello", **fields):
+    return {"messages": [{"role": "user", "content": content}], "max_tokens": 6, "logprobs": True} | fields
+
+
+def bits(source, choice=0):
+    """The ids and log-probabilities of an Answer or a response."""
+    if isinstance(source, visum.Answer):
+        return source.output_ids, source.logprobs
+    assert source.status_code == 200, source.text
+    tokens = source.json()["choices"][choice]["logprobs"]["content"]
+    return [token["id"] for token in tokens], [token["logprob"] for token in tokens]
+
+
+def expected(prompt, name="smolvlm", **options):
+    return bits(uncached(name).ask(prompt, **{"max_tokens": 6} | options))
+
+
+def refusal(response, status=400):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert error["code"] == status and {"message", "type", "param"} <= error.keys()
+    return error
