@@ -1,0 +1,56 @@
+"""Whether time and memory grow faster than the arithmetic does, at ten times the usual size.
+
+    python benchmarks/scaling.py images|prompt|patches -m MODEL [--mmproj FILE]
+
+`patches` needs a model that keeps a picture's size, which is LocateAnything. Memory is the whole process's peak.
+"""
+
+import argparse
+import json
+import sys
+
+import numpy as np
+
+import visum
+from visum.backends.cpu.executable import CpuExecutable
+from visum.bench.processes import own_peak_mb, run_timed
+from visum.bench.stages import FILLER, QUESTION
+from visum.bench.work import Profile
+
+
+def measure(arguments: argparse.Namespace) -> dict[str, float]:
+    model = visum.load(arguments.model, arguments.mmproj, backend="cpu", cache_mb=0)
+    random, times = np.random.default_rng(0), arguments.times
+    shapes = {"images": [(88, 1024, 3)] * times, "prompt": [], "patches": [(448, 448 * times, 3)]}[arguments.what]
+    pictures = [random.integers(0, 256, shape, np.uint8) for shape in shapes if times]
+    profiles = []
+    for executable in (model._encoder.executable, model._decoder.executable):
+        assert isinstance(executable, CpuExecutable)
+        executable.profiler = Profile(executable)
+        profiles.append(executable.profiler)
+    answer = model.ask(FILLER * times if arguments.what == "prompt" else QUESTION, pictures, max_tokens=1)
+    return {
+        "Gop": sum(sum(profile.total(0).operations.values()) for profile in profiles) / 1e9,
+        "seconds": sum(answer.timings[f"{stage}_ms"] for stage in ("preprocess", "encode", "prefill")) / 1000,
+        "MB": own_peak_mb() or 0,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=["images", "prompt", "patches"])
+    parser.add_argument("-m", "--model", required=True)
+    parser.add_argument("--mmproj")
+    parser.add_argument("--times", type=int, help="measure this one size, and print it as JSON")
+    arguments = parser.parse_args()
+    if arguments.times is not None:
+        print(json.dumps(measure(arguments)))
+        return
+    idle, usual, large = (json.loads(run_timed([sys.executable, *sys.argv, "--times", n]).output) for n in (0, 1, 10))
+    for unit in ("Gop", "seconds"):
+        print(f"{unit}: {usual[unit]:.2f} to {large[unit]:.2f}, {large[unit] / usual[unit]:.1f} times")
+    print(f"MB: {idle['MB']:.0f} with no input, {usual['MB']:.0f} at the usual size, {large['MB']:.0f} at ten times")
+
+
+if __name__ == "__main__":
+    main()
