@@ -56,7 +56,8 @@ struct Quantised {
     static constexpr int LOW_BITS = std::bit_floor(unsigned(BITS)), HIGH_BITS = BITS - LOW_BITS;
     static constexpr int SUB_SCALES_AT = 2 * STRIP * (1 + HAS_MINIMUM);
     static constexpr int SUB_SCALES_BYTES = HAS_SUB_SCALES ? BLOCK / SUB_BLOCK * STRIP : 0;
-    static constexpr int HEADER = SUB_SCALES_AT + SUB_SCALES_BYTES * (1 + HAS_MINIMUM);
+    static constexpr bool NIBBLE_SCALES = BITS == 2;  // a sub-scale and its sub-minimum share a byte
+    static constexpr int HEADER = SUB_SCALES_AT + SUB_SCALES_BYTES * (1 + (HAS_MINIMUM && !NIBBLE_SCALES));
     static constexpr int PACKED_BYTES = HEADER + BLOCK / GROUP * BITS * LINE;
 
     // The levels of one step, for the outputs from `output` on.
@@ -70,8 +71,9 @@ struct Quantised {
     static INLINE Floats factors(const uint8_t* header, int which, int sub_block, int output) {
         const Floats shared = load_halves(header + 2 * (which * STRIP + output));
         if constexpr (!HAS_SUB_SCALES) return shared;
-        const uint8_t* own = header + SUB_SCALES_AT + which * SUB_SCALES_BYTES + sub_block * STRIP + output;
-        return shared * to_floats(load_signed_bytes(own));
+        const uint8_t* own = header + SUB_SCALES_AT + sub_block * STRIP + output;
+        if constexpr (NIBBLE_SCALES) return shared * to_floats(load_bytes(own) >> 4 * which & 15);
+        return shared * to_floats(load_signed_bytes(own + which * SUB_SCALES_BYTES));
     }
 
     static int level_value(uint8_t level) { return level - OFFSET; }

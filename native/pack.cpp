@@ -55,7 +55,8 @@ void pack_levels(const uint8_t* row, int inputs, int output, uint8_t* strip) {
         UNROLL for (int sub = 0; sub < Format::SUB_SCALES_BYTES / STRIP; sub++) {
             uint8_t* own = strip + Format::SUB_SCALES_AT + sub * STRIP + output;
             store(own, block.sub_scales[sub]);
-            if constexpr (Format::HAS_MINIMUM) store(own + Format::SUB_SCALES_BYTES, block.sub_minimums[sub]);
+            if constexpr (Format::NIBBLE_SCALES) *own = uint8_t(*own | block.sub_minimums[sub] << 4);
+            else if constexpr (Format::HAS_MINIMUM) store(own + Format::SUB_SCALES_BYTES, block.sub_minimums[sub]);
         }
         for (int group = 0; group < Format::BLOCK / GROUP; group++) {
             uint8_t* lane = strip + Format::HEADER + group * Format::BITS * LINE + 4 * output;

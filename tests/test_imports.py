@@ -74,7 +74,8 @@ def test_the_check_sees_upward_and_sideways_imports(line, packages):
 def test_a_plain_run_imports_no_heavy_library():
     script = (
         "import sys; from visum.cli import main; "
-        "assert main(['run', '-m', sys.argv[1], '--image', sys.argv[2], '-p', 'Hi', '-n', '1', '--backend', 'cpu']) == 0; "
+        "assert main(['run', '-m', sys.argv[1], '--image', sys.argv[2], '-p', 'Hi', "
+        "'-n', '1', '--backend', 'cpu']) == 0; "
         "print('\\nmodules', *sys.modules)"
     )
     picture = Path(__file__).parent.parent / "examples/receipt.png"

@@ -54,6 +54,7 @@ def load(
     source = open_model(model, mmproj, progress=progress)
     family = open_family(source)
     programs = family.record()
+    template = None if chat_template is None else choose_template(family, chat_template)
     if family.licence:
         warnings.warn(family.licence[1], stacklevel=2)
     # Packing runs in native code, without the GIL, so the tokenizer is built meanwhile.
@@ -65,7 +66,7 @@ def load(
     family.token(family.tokenizer.eos_token or family.end_token)
     return Model(
         family,
-        choose_template(family, chat_template),
+        template or family.template,
         backends,
         encoder,
         decoder,
