@@ -1,4 +1,4 @@
-"""Running a job on Ray Data. Ray schedules and retries; only the driver writes results."""
+"""Running a job on Ray Data. Ray schedules; only the driver writes results."""
 
 import importlib.util
 import json
@@ -15,9 +15,11 @@ from unittest import mock
 from urllib.parse import urlsplit
 
 from visum.api.loading import load as load_model
+from visum.batch.disk_set import DiskSet
 from visum.batch.identity import fingerprint
 from visum.batch.inputs import Item
 from visum.batch.job import Job, Line
+from visum.batch.resume import Remaining
 from visum.batch.runner import answer_items
 from visum.checkpoint.sources import open_model
 from visum.errors import BackendError, Error, ModelError, RequestError
@@ -25,6 +27,7 @@ from visum.errors import BackendError, Error, ModelError, RequestError
 LOCAL = "local"  # Ray's own word for a new instance on this machine
 _OBJECT_STORE_BYTES = 256 << 20  # it holds names and answers, never pixels
 _CONNECT_SECONDS = 10
+_ATTEMPTS = 3  # in a row
 _BLOCKS_PER_ACTOR = 4  # at least, so that the actors finish together
 
 
@@ -78,7 +81,7 @@ def plan_actors(nodes: Sequence[Mapping[str, float]], load: Mapping[str, Any]) -
 
 
 @contextmanager
-def connected(address: str) -> Iterator[None]:
+def _connected(address: str) -> Iterator[None]:
     if address == LOCAL:
         # Ray reads these on import. Without the second, it listens on the network and not on the loopback.
         os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
@@ -101,9 +104,36 @@ def connected(address: str) -> Iterator[None]:
 
 
 def answer_on_ray(
-    load: Mapping[str, Any], model_fingerprint: str, job: Job, items: Iterable[Item], count: int
+    address: str, load: Mapping[str, Any], model_fingerprint: str, job: Job, items: Remaining
 ) -> Generator[Line, None, None]:
-    """`load` holds the arguments of `visum.load`, and `count` is the number of items. Ray must be connected."""
+    """`load` holds the arguments of `visum.load`.
+
+    When an actor dies, what is left goes to Ray again as a new job, sized for the nodes that remain. Ray's own
+    restart would wait for room on a cluster that is full, and would retry a file that kills actors without end.
+    """
+    received, fruitless = DiskSet(), 0
+    while left := len(items) - len(received):
+        waiting = (item for item in items if (item.path, item.page) not in received)
+        with _connected(address):
+            from ray.exceptions import RayError
+
+            try:
+                for line in _run(load, model_fingerprint, job, waiting, left):
+                    if received.add((line["path"], line["page"])):
+                        fruitless = 0
+                        yield line
+            except RayError as error:
+                fruitless += 1
+                if fruitless == _ATTEMPTS:
+                    raise BackendError(
+                        f"Ray failed {_ATTEMPTS} times without progress: {str(error).strip()[-400:]}\nCheck that every "
+                        "node has this version of visum and memory for the model, then run the same command again."
+                    ) from error
+
+
+def _run(
+    load: Mapping[str, Any], model_fingerprint: str, job: Job, items: Iterable[Item], count: int
+) -> Iterator[Line]:
     import pyarrow
     import ray.data
 
@@ -122,23 +152,17 @@ def answer_on_ray(
         _Actor,
         fn_constructor_args=(_portable(load) | {"threads": actors.cpus}, model_fingerprint, job),
         batch_size=None,
-        # The pool may shrink, so that an idle actor makes room for one whose node has died.
         compute=ray.data.ActorPoolStrategy(
             min_size=1, max_size=number, initial_size=number, max_tasks_in_flight_per_actor=2
         ),
         num_cpus=actors.cpus,
         num_gpus=actors.gpus,
+        max_restarts=0,
     )
-    try:
-        for batch in answers.iter_batches(batch_size=None, prefetch_batches=0):
-            if "failure" in batch:
-                raise BackendError(f"on the Ray node {batch['failure'][0]}")
-            yield from map(json.loads, batch["line"])
-    except ray.exceptions.RayError as error:
-        raise BackendError(
-            f"Ray gave up: {str(error).strip().splitlines()[-1]} Check that every node has this version of visum, "
-            "then run the same command again."
-        ) from error
+    for batch in answers.iter_batches(batch_size=None, prefetch_batches=0):
+        if "failure" in batch:
+            raise BackendError(f"on the Ray node {batch['failure'][0]}")
+        yield from map(json.loads, batch["line"])
 
 
 def _portable(load: Mapping[str, Any]) -> dict[str, Any]:

@@ -29,6 +29,7 @@ class Results:
     def __init__(self, path: Path) -> None:
         self.path = check_target(path)
         self.record_path = check_target(self.path.with_name(f"{self.path.name}.settings.json"))
+        self.lock_path = self.path.with_name(f".{self.path.name}.lock")
         self._name = path
         self.answered = DiskSet()  # (path, page)
         self._record: dict[str, Any] = {"format": FORMAT, "version": VERSION, "settings": {}, "exports": []}
@@ -37,7 +38,7 @@ class Results:
     def __enter__(self) -> Self:
         with ExitStack() as resources, writing(self._name):
             try:
-                resources.enter_context(FileLock(self.path.with_name(f".{self.path.name}.lock"), blocking=False))
+                resources.enter_context(FileLock(self.lock_path, blocking=False))
             except Timeout:
                 raise RequestError(
                     f"{self._name} is being written by another visum batch. Wait for it, or choose another output."

@@ -3,7 +3,6 @@
 import argparse
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -66,7 +65,7 @@ def _execute(arguments: argparse.Namespace) -> int:
     load: dict[str, Any] = flags.load_settings(arguments) | {"parallel": parallel, "cache_mb": 0}
     results = Results(arguments.output)
     exports = [path for path in (arguments.csv, arguments.coco) if path]
-    inputs = _inputs(arguments, [results.path, results.record_path, *exports])
+    inputs = _inputs(arguments, [results.path, results.record_path, results.lock_path, *exports])
     if arguments.ray:
         from visum.batch.cluster import check_cluster
 
@@ -80,12 +79,12 @@ def _execute(arguments: argparse.Namespace) -> int:
             raise visum.RequestError("the paths hold no picture or PDF that is not hidden. Check them.")
         settings = job_settings(job, open_model(load["model"], load["mmproj"], progress=os.isatty(2)), load)
         results.check_settings(settings)
-        with _answers(arguments.ray, load, settings["model"], job, remaining) as lines:
-            results.begin(settings, remaining.supersedes)
-            with Tally(len(remaining), note) as tally:
-                for line in lines:
-                    results.write(line)
-                    tally.count(line)
+        lines = _answers(arguments.ray, load, settings["model"], job, remaining) if remaining else ()
+        results.begin(settings, remaining.supersedes)
+        with Tally(len(remaining), note) as tally:
+            for line in lines:
+                results.write(line)
+                tally.count(line)
         note(f"{arguments.output}: {tally.summary(remaining.done, inputs.passed_over)}")
         _export(arguments, job, results)
     return 1 if tally.failed else 0
@@ -129,24 +128,18 @@ def _inputs(arguments: argparse.Namespace, outputs: list[Path]) -> "Inputs":
     return inputs
 
 
-@contextmanager
 def _answers(
     address: str | None, load: dict[str, Any], model_fingerprint: str, job: "Job", items: "Remaining"
-) -> "Iterator[Iterator[Line]]":
-    if not items:
-        yield iter(())
-    elif address:
-        from visum.batch.cluster import answer_on_ray, connected
+) -> "Iterator[Line]":
+    if address:
+        from visum.batch.cluster import answer_on_ray
 
-        with connected(address), closing(answer_on_ray(load, model_fingerprint, job, items, len(items))) as lines:
-            yield lines
-    else:
-        from visum.batch.runner import answer_items
+        return answer_on_ray(address, load, model_fingerprint, job, items)
+    from visum.batch.runner import answer_items
 
-        model = visum.load(**load)
-        job.check(model)
-        with closing(answer_items(model, job, items, load["parallel"])) as lines:
-            yield lines
+    model = visum.load(**load)
+    job.check(model)
+    return answer_items(model, job, items, load["parallel"])
 
 
 def _export(arguments: argparse.Namespace, job: "Job", results: "Results") -> None:
