@@ -1,7 +1,9 @@
 // Which builds this CPU can run. Python asks the portable build.
 #include "api.h"
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #elif defined(__aarch64__) && defined(_WIN32)
 #include <windows.h>
@@ -16,6 +18,9 @@ const char* visum_instruction_sets() {
     const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
                         __builtin_cpu_supports("avx512vnni");
+    unsigned features = 0, unused;
+    __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+    if (features & 1 << 4) return avx512 ? "portable avx2 avxvnni avx512" : "portable avx2 avxvnni";
     return avx512 ? "portable avx2 avx512" : "portable avx2";
 #elif defined(__aarch64__) && defined(__linux__)
     return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? "portable neon" : "portable";

@@ -1,12 +1,11 @@
-// AVX2 with FMA and F16C.
+// AVX2 with FMA and F16C, and optionally AVX-VNNI, which Intel's recent CPUs have in place of AVX-512.
 #pragma once
 #include <immintrin.h>
 
 namespace visum {
 
-constexpr int TILE_VECTORS = 2, BYTE_TILE_ROWS = 4;
-constexpr int BYTE_BIAS = 128;  // vpmaddubsw wants unsigned weights
-constexpr bool SHARES_PRODUCTS = true;
+constexpr int TILE_VECTORS = 2;
+constexpr int BYTE_BIAS = 128;  // 8-bit products want unsigned weights
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
@@ -30,6 +29,32 @@ INLINE void store_bytes(void* to, Ints value) {
 INLINE Ints lookup(const uint8_t* table, Ints indexes) {
     return Ints(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(indexes)));
 }
+
+#ifdef VISUM_AVX_VNNI
+
+constexpr int BYTE_TILE_ROWS = 6;
+constexpr bool SHARES_PRODUCTS = false;
+
+// Assembly, for the reason given in avx512.h.
+INLINE Ints dot_words(Ints sums, Ints a, Ints b) {
+    asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+    return sums;
+}
+
+template <int LARGEST>
+INLINE Ints dot_bytes(Ints sums, Ints weights, Ints inputs) {
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(inputs));
+    return sums;
+}
+
+INLINE Floats byte_extent(Floats values) { return abs(values); }
+constexpr int narrow_steps(int) { return 0; }
+INLINE Ints widen_sums(Ints sums) { return sums; }
+
+#else
+
+constexpr int BYTE_TILE_ROWS = 4;
+constexpr bool SHARES_PRODUCTS = true;
 
 // Stops the compiler from regrouping a tile's integer additions, which would spill its registers.
 INLINE Ints in_order(Ints sums) {
@@ -55,5 +80,7 @@ INLINE Ints dot_bytes(Ints sums, Ints weights, Ints inputs) {
     if constexpr (narrow_steps(LARGEST) > 0) return in_order(Ints(_mm256_add_epi16(__m256i(sums), pairs)));
     return in_order(sums + widen_sums(Ints(pairs)));
 }
+
+#endif
 
 }  // namespace visum
