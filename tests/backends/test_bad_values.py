@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from backends.native import ROUNDING, backend, every_build
+from backends.native import backend, every_build, rounding_of
 from backends.op_cases import HALVES_AT, TYPES, assert_close, case, floats_as, run_case
 
 from visum.backends.cpu import CpuBackend
@@ -127,7 +127,7 @@ def test_an_index_out_of_range_is_an_error(name, step, indexes, outside, isa, pr
     for index in (*outside, 2**31 - 1, -(2**31)):
         with pytest.raises(BackendError, match="index out of range"):
             run_case(native, with_entry(case(name), step, indexes, (-1, -1), index))
-    assert_close(run_case(native, case(name)), name, ROUNDING[precision])
+    assert_close(run_case(native, case(name)), name, rounding_of(isa, precision))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from backends.native import ROUNDING, backend, every_build, every_instruction_set
+from backends.native import backend, every_build, every_instruction_set, rounding_of
 from backends.op_cases import CASES, assert_close, case, run_case
 
 from visum.backends.numpy import NumpyBackend
@@ -14,7 +14,7 @@ from visum.ops.backend import Taps
 def test_op(name, isa, precision):
     native = backend(isa, precision)
     assert not any(map(native.declines, case(name).program.ops))
-    assert_close(run_case(native, case(name)), name, ROUNDING[precision])
+    assert_close(run_case(native, case(name)), name, rounding_of(isa, precision))
 
 
 @every_instruction_set
