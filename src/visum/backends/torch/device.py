@@ -127,7 +127,8 @@ def is_shortage(fault: RuntimeError) -> bool:
 
 
 def _find(name: str) -> torch.device:
-    present = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    cards = torch.cuda.device_count() if torch.cuda.is_available() else 0  # it also counts those of too old a driver
+    present = ["cpu", *(f"cuda:{index}" for index in range(cards))]
     if torch.backends.mps.is_available():
         present.append("mps")
     full_name = "cuda:0" if name == "cuda" else name

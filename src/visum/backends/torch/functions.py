@@ -139,7 +139,7 @@ class Pass:
         return y if op.scale == 1 else y * op.scale
 
     def _rotate(self, heads: Tensor, rotation: ops.Value, pair_axis: int) -> Tensor:
-        """Turn [rows, heads, size]. The pairs lie along axis 2 of [rows, heads, 2, -1], or 3 of [rows, heads, -1, 2]."""
+        """Turn [rows, heads, size]. Pairs lie along axis 2 of [rows, heads, 2, -1] or 3 of [rows, heads, -1, 2]."""
         if (rotation, pair_axis) not in self._turns:
             cos, sin = self._values[rotation][:, None].chunk(2, dim=2)
             self._turns[rotation, pair_axis] = cos.unsqueeze(pair_axis), torch.stack([-sin, sin], pair_axis)
