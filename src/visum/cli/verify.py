@@ -79,7 +79,7 @@ def _questions(arguments: argparse.Namespace) -> "list[Question]":
 
 def _lines(report: "Report", given: int) -> Iterator[str]:
     """The `given` pictures get a table each. Those of the sweep get a line each."""
-    yield f"visum:     {report.precision} on {', '.join(dict.fromkeys(report.backend.values()))}, on {report.model}"
+    yield f"visum:     {report.precision} on {', '.join(dict.fromkeys(report.backend.values()))}, from {report.model}"
     yield f"reference: {report.reference}"
     yield from (f"note:      {text}." for text in report.notes)
     for picture in report.pictures[:given]:

@@ -1,6 +1,7 @@
 """Where a model's files disagree with the checkpoint that they are checked against."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,10 +45,10 @@ def damaged_tensor(family: Family, source: Family, stage: str) -> str | None:
         original = source.tensors.get(name)
         if stage_of(name) != stage or original is None or original.shape[1:] != tensor.shape[1:]:
             continue
-        rows, step = min(tensor.shape[0], original.shape[0]), max(1, _VALUES_AT_ONCE // np.prod(tensor.shape[1:]))
+        rows, step = min(tensor.shape[0], original.shape[0]), max(1, _VALUES_AT_ONCE // math.prod(tensor.shape[1:]))
         squares = np.zeros(2)
-        for start in range(0, rows, int(step)):
-            band = slice(start, min(start + int(step), rows))
+        for start in range(0, rows, step):
+            band = slice(start, min(start + step, rows))
             expected = original.to_float(band).astype(np.float64)
             squares += np.sum((tensor.to_float(band) - expected) ** 2), np.sum(expected**2)
         error = np.sqrt(squares[0] / (squares[1] or 1))

@@ -81,7 +81,8 @@ class NanoLlava(ReferenceModel):
         self.tokenizer = transformers.Qwen2Tokenizer.from_pretrained(checkpoint.folder, **_LOCAL)
 
         config = transformers.SiglipVisionConfig.from_dict(vision | {"vision_use_head": False})
-        self.tower = transformers.AutoModel.from_config(config, dtype=torch.float32, attn_implementation="sdpa")
+        automatic: Any = transformers.AutoModel
+        self.tower = automatic.from_config(config, dtype=torch.float32, attn_implementation="sdpa")
         self.tower.post_layernorm = torch.nn.Identity()
         width = self.model.config.hidden_size
         layers = torch.nn.Linear(config.hidden_size, width), torch.nn.GELU(), torch.nn.Linear(width, width)

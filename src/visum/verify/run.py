@@ -95,9 +95,9 @@ def verify(
         expected = traces.pop(0)
         found = side.trace(question, expected.answer)
         picture = PictureReport(question.name, question.size, compare(found, expected, limits, family.tower.std), None)
-        cause = picture.first and Evidence(family, source, found, expected).cause(picture.first)
+        cause = Evidence(family, source, found, expected).cause(picture.first) if picture.first else None
         pictures.append(replace(picture, cause=cause))
-    return Report(family.origin, precision, side.model.backend, f"{reference}, on {source.origin}", notes, pictures)
+    return Report(family.origin, precision, side.model.backend, f"{reference}, from {source.origin}", notes, pictures)
 
 
 def _source_of(family: Family, against: str | None, progress: bool) -> tuple[Checkpoint, Family]:
@@ -105,7 +105,7 @@ def _source_of(family: Family, against: str | None, progress: bool) -> tuple[Che
     if not isinstance(checkpoint, Checkpoint):
         problem = f"{family.origin}: a GGUF pair needs" if against is None else f"{against} is GGUF, and verify needs"
         raise ModelError(
-            f"{problem} the checkpoint that it was converted from. Give that folder or hub name as --against CHECKPOINT."
+            f"{problem} the checkpoint that it was converted from. Give its folder or hub name as --against CHECKPOINT."
         )
     source = family if against is None else open_family(checkpoint)
     ours, theirs = (f"{each.name} of widths {each.tower.width} and {each.decoder.width}" for each in (family, source))

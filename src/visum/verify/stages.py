@@ -48,7 +48,7 @@ def view_sizes(views: Sequence[Floats]) -> str:
 
 
 def centred_logits(found: Trace, expected: Trace) -> tuple[Floats, Floats]:
-    """The steps and tokens that both have: a GGUF file can lack a checkpoint's padding rows. An offset means nothing."""
+    """The steps and tokens that both have: a GGUF file can lack a checkpoint's padding rows. Offsets are removed."""
     steps, tokens = np.minimum(found.logits.shape, expected.logits.shape)
     own, theirs = found.logits[:steps, :tokens], expected.logits[:steps, :tokens]
     return own - own.mean(axis=1, keepdims=True), theirs - theirs.mean(axis=1, keepdims=True)

@@ -48,4 +48,4 @@ def picture_at(pixels: Bytes, size: Size) -> Bytes:
     """The picture stretched, with seeded grain so that a filter's fault shows even on a plain one."""
     stretched = np.asarray(Image.fromarray(pixels).resize(size))
     grain = np.random.default_rng(size).integers(-_NOISE, _NOISE + 1, stretched.shape, np.int16)
-    return np.clip(stretched + grain, 0, 255).astype(np.uint8)
+    return np.asarray(np.clip(stretched + grain, 0, 255), np.uint8)

@@ -65,5 +65,8 @@ def tolerances(tensors: Mapping[str, Tensor], blocks: int, precision: Precision,
     variances = dict.fromkeys([POSITIONS, *map(state_name, range(blocks + 1)), ROWS, LOGITS, ANSWER], 0.0)
     for (stage, _), errors in layers.items():
         variances[stage] += sum(error**2 for error in errors) / len(errors)
-    sums = zip(variances, accumulate(variances.values()), strict=True)
-    return {IDS: 0, PIXELS: GREY_LEVELS} | {stage: min(_GAIN * math.sqrt(total), _MOST) for stage, total in sums}
+    limits = {IDS: 0, PIXELS: GREY_LEVELS}
+    for stage, total in zip(variances, accumulate(variances.values()), strict=True):
+        gain = 2 * _GAIN if stage in (LOGITS, ANSWER) else _GAIN  # single rows, which scatter more than a mean
+        limits[stage] = min(gain * math.sqrt(total), _MOST)
+    return limits

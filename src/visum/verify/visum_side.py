@@ -84,17 +84,14 @@ class VisumSide:
         encoder, decoder = self._encoder, self._decoder
         encoder.forget()
         decoder.forget()
-        answer = list(given_answer or ())
         try:
             self.model.ask(as_prompt(question), system=question.system, raw=question.raw, max_tokens=1, decode="slow")
-            prompt_feeds = list(decoder.feeds)
         except ModelError:
             if not decoder.feeds:
                 raise
-            prompt_feeds = list(decoder.feeds)
             self._note_refusal()
-        else:
-            answer = self._continue(given_answer)
+        prompt_feeds = list(decoder.feeds)
+        answer = self._continue(given_answer)
         return Trace(
             ids=[token for feed in prompt_feeds for token in feed.ids],
             views=encoder.views,
@@ -111,13 +108,13 @@ class VisumSide:
         while True:
             answer.append(int(decoder.logits[-1].argmax()) if given is None else given[len(answer)])
             ended = answer[-1] in self._family.end_tokens if given is None else len(answer) == len(given)
-            if ended or len(answer) == ANSWER_TOKENS or answer[-1] >= decoder.vocabulary:
+            stuck = answer[-1] >= decoder.vocabulary or np.isnan(decoder.logits[-1]).any()
+            if ended or stuck or len(answer) == ANSWER_TOKENS:
                 return answer
             try:
                 complete(decoder.step([Feed(decoder.feeds[-1].state, answer[-1:])]))
             except ModelError:
                 self._note_refusal()
-                return answer
 
     def _note_refusal(self) -> None:
         """The decoder refuses to hand out logits that are not numbers. Here they are a finding."""

@@ -1,0 +1,194 @@
+"""Faults planted in visum's own code or files: verify must name the first stage that each one reaches, and why."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tiny
+from PIL import Image
+
+from visum.families import lfm2_vl, llava, llava_pictures, smolvlm
+from visum.layers.decoder import Decoder
+from visum.layers.encoder import Encoder
+from visum.media import resample
+
+
+def assert_found(report, stage, *phrases):
+    first = report["first_difference"]
+    assert first and first["stage"] == stage, first
+    assert all(phrase in first["cause"] for phrase in phrases), first["cause"]
+
+
+def test_positions_without_antialiasing(verify, monkeypatch):
+    monkeypatch.setitem(lfm2_vl._NAFLEX, "antialias", False)
+    assert_found(verify("lfm2-vl", size=(640, 120)), "position embeddings", "16x16", "without antialiasing")
+
+
+def test_sweep_finds_what_the_users_picture_cannot_show(verify, monkeypatch):
+    monkeypatch.setitem(lfm2_vl._NAFLEX, "antialias", False)
+    report = verify("lfm2-vl", "--sweep", size=(320, 320))
+    assert_found(report, "position embeddings", "without antialiasing")
+    differing = {tuple(picture["size"]) for picture in report["pictures"] if picture["cause"]}
+    assert differing == {(23, 14), (1021, 87), (131, 701), (512, 224)}  # those with a side under 16 patches
+
+
+def test_pixels_without_antialiasing(verify, monkeypatch):
+    def plain_bicubic(pixels, size, name, backend):
+        import torch
+
+        batch = torch.tensor(pixels).permute(2, 0, 1)[None]
+        return torch.nn.functional.interpolate(batch, size[::-1], mode="bicubic")[0].permute(1, 2, 0).numpy()
+
+    monkeypatch.setattr(smolvlm, "resize", plain_bicubic)
+    assert_found(verify("smolvlm", size=(900, 400)), "pixels", "lacks antialiasing")
+
+
+def test_size_rounded_down_changes_the_token_count(verify, monkeypatch):
+    monkeypatch.setattr(lfm2_vl, "round", int, raising=False)
+    phrases = "takes 126 tokens", "the reference 140", "rounded the other way", "448x288", "448x320"
+    assert_found(verify("lfm2-vl", size=(451, 310)), "prompt ids", *phrases)
+
+
+def test_size_rounded_up_under_a_crop(verify, monkeypatch):
+    monkeypatch.setattr(llava_pictures, "int", lambda side: int(side) + 1, raising=False)
+    assert_found(verify("llava-1.5", size=(151, 100)), "pixels", "displaced", "rounded the other way")
+
+
+def test_padding_for_stretching(verify, monkeypatch):
+    def pad(pixels, size, name, backend):
+        scale = min(size[0] / pixels.shape[1], size[1] / pixels.shape[0])
+        fitted = round(pixels.shape[1] * scale), round(pixels.shape[0] * scale)
+        return llava_pictures._centre(resample.resize(pixels, fitted, name, backend), size, (0, 0, 0))
+
+    monkeypatch.setattr(lfm2_vl, "resize", pad)
+    assert_found(verify("lfm2-vl", size=(451, 300)), "pixels", "visum pads the picture where the reference stretches")
+
+
+def test_missing_start_and_end_tokens(verify, edited_pair):
+    pair = edited_pair("lfm2-vl", {"visum.vision.use_image_special_tokens": False})
+    assert_found(verify("lfm2-vl", pair=pair), "prompt ids", "lacks '<|image_start|>'", "lacks '<|image_end|>'")
+
+
+@pytest.mark.parametrize(
+    ("name", "step", "phrase"),
+    [
+        ("llava-1.5", -1, "row i-1"),  # the class token is kept, and the last patch lost
+        ("nanollava", 1, "row i+1"),  # a class token that is not there is skipped
+        ("smolvlm", 1, "patches are shifted"),
+    ],
+)
+def test_patch_rows_shifted_by_one(verify, monkeypatch, name, step, phrase):
+    groups = Encoder._groups
+    monkeypatch.setattr(Encoder, "_groups", lambda *a: np.minimum(groups(*a) + step, groups(*a).max()))
+    assert_found(verify(name), "projected rows", phrase)
+
+
+@pytest.mark.parametrize("state", [1, 3])
+def test_wrong_feature_layer(verify, monkeypatch, state):
+    monkeypatch.setattr(llava, "_hidden_states", lambda *_: (state,))
+    assert_found(verify("llava-1.5"), "projected rows", "feature layer", f"block {state}, and the reference 2")
+
+
+@pytest.mark.parametrize("outtype", ["f32", "q8_0"])
+def test_mmproj_with_a_wrong_pixel_mean(verify, edited_pair, outtype):
+    pair = edited_pair("smolvlm", {"clip.vision.image_mean": [0.485, 0.456, 0.406]}, outtype=outtype)
+    report = verify("smolvlm", pair=pair)
+    assert_found(report, "pixels", "mean is (0.485, 0.456, 0.406), and the reference's is (0.5, 0.5, 0.5)")
+    assert "deviation" not in report["first_difference"]["cause"]
+    assert report["notes"] == ["tower.mean is (0.485, 0.456, 0.406), and in the checkpoint (0.5, 0.5, 0.5)"]
+
+
+def test_pillow_for_torchvision(verify, monkeypatch):
+    monkeypatch.setattr(
+        lfm2_vl, "resize", lambda pixels, size, name, _: resample.resize_with_pillow(pixels, size, name)
+    )
+    assert_found(verify("lfm2-vl", size=(451, 300)), "pixels", "rounds differently")
+
+
+def test_tiles_in_another_order(verify, monkeypatch):
+    cut = smolvlm.pictures.cut_tiles
+    monkeypatch.setattr(smolvlm.pictures, "cut_tiles", lambda *a: cut(*a)[::-1])
+    assert_found(verify("smolvlm"), "pixels", "another order")
+
+
+def test_wrong_padding_colour(verify, monkeypatch):
+    centre = llava_pictures._centre
+    monkeypatch.setattr(llava_pictures, "_centre", lambda pixels, size, _: centre(pixels, size, (122, 116, 104)))
+    assert_found(verify("nanollava"), "pixels", "(122, 116, 104), against (127, 127, 127)")
+
+
+@pytest.mark.parametrize(
+    ("name", "metadata", "stage", "phrase"),
+    [
+        ("lfm2-vl", {"clip.vision.image_resize_algo": "bilinear"}, "pixels", "softer"),
+        ("smolvlm", {"visum.vision.activation": "quick_gelu"}, "tower block 1", "GELU"),
+        ("lfm2-vl", {"visum.projector.activation": "gelu_tanh"}, "projected rows", "GELU"),
+        ("smolvlm", {"llama.rope.freq_base": 1e4}, "first logits", "rope base"),
+        ("granite-vision", {"granite.logit_scale": 4.0}, "first logits", "2 times"),
+    ],
+)
+def test_wrong_metadata(verify, edited_pair, name, metadata, stage, phrase):
+    report = verify(name, pair=edited_pair(name, metadata))
+    assert_found(report, stage, phrase)
+    assert len(report["notes"]) == 1
+
+
+@pytest.mark.parametrize("outtype", ["f32", "q8_0"])
+def test_damaged_tensor(verify, edited_pair, outtype):
+    pair = edited_pair("smolvlm", tensors={"v.blk.1.attn_out.weight": np.flipud}, outtype=outtype)
+    assert_found(verify("smolvlm", pair=pair), "tower block 2", "v.blk.1.attn_out.weight", "damaged")
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize(
+    ("tensor", "stage"), [("v.blk.0.ffn_down.weight", "tower block 1"), ("blk.1.ffn_down.weight", "first logits")]
+)
+def test_one_value_that_is_no_number(verify, edited_pair, tensor, stage, value):
+    def spoil(weights):
+        weights[3, 5] = value
+        return weights
+
+    report = verify("smolvlm", pair=edited_pair("smolvlm", tensors={tensor: spoil}))
+    assert_found(report, stage, tensor, "not numbers")
+    assert [(each["matches"], each["error"]) for each in report["pictures"][0]["stages"][-2:]] == [(False, None)] * 2
+
+
+def test_state_lost_after_the_prompt(verify, monkeypatch):
+    step = Decoder.step
+
+    def forgetful(self, feeds):
+        return step(self, [replace(feed, state=self.new_state()) if len(feed.ids) == 1 else feed for feed in feeds])
+
+    monkeypatch.setattr(Decoder, "step", forgetful)
+    assert_found(verify("smolvlm"), "answer", "KV cache")
+
+
+def test_locate_anything_pair_differs_from_its_checkpoint(verify, edited_pair):
+    pair = edited_pair("locate-anything", {"clip.vision.image_std": [0.25, 0.5, 0.5]})
+    assert_found(verify("locate-anything", pair=pair), "pixels", "deviation is (0.25, 0.5, 0.5)")
+
+
+def test_tokenizer_class_that_ignores_the_file(verify, edited_checkpoint):
+    folder = edited_checkpoint("smolvlm", "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    # The file's digit split leaves both line breaks together. GPT2Tokenizer's own split parts them.
+    assert_found(verify("smolvlm", "-p", "a\\n\\n1. b", folder=folder), "prompt ids", "tokenizer.json")
+
+
+def test_control_token_in_the_prompt(verify):
+    assert_found(verify("smolvlm", "-p", "a<end_of_utterance>"), "prompt ids", "only text to visum")
+
+
+def test_wrong_mean_on_a_plain_picture(command, edited_pair, tmp_path):
+    Image.new("RGB", (40, 30), "white").save(tmp_path / "white.png")
+    text, mmproj = edited_pair("smolvlm", {"clip.vision.image_mean": [0.4, 0.5, 0.5]})
+    words = "-m", text, "--mmproj", mmproj, "--against", tiny.checkpoint("smolvlm"), "--image", tmp_path / "white.png"
+    status, out, _ = command(*words)
+    assert status == 1
+    table = {line[:21].strip(): line[21:].split()[:3] for line in out.splitlines()}
+    assert table["prompt ids"] == ["0", "0", "ok"]
+    assert table["pixels"] == ["26", "0.01", "DIFFERS"]  # a tenth of 255
+    assert out.splitlines()[-2:] == [
+        f"First difference: pixels, for {tmp_path / 'white.png'}.",
+        "Likely cause: the same pixels are normalised differently: visum's pixel mean is (0.4, 0.5, 0.5), "
+        "and the reference's is (0.5, 0.5, 0.5).",
+    ]
