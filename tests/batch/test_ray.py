@@ -41,6 +41,7 @@ def environment():
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_AUTH_MODE": "token",
+            "RAY_raylet_start_wait_time_s": str(PATIENCE),
         }
 
 

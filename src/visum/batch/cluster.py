@@ -95,7 +95,7 @@ def _connected(address: str) -> Iterator[None]:
                 ray.init(LOCAL, include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES, **quiet)
         else:
             ray.init(address, **quiet)
-    except (ConnectionError, RuntimeError) as error:
+    except Exception as error:  # a node that starts too slowly raises a plain Exception
         raise BackendError(f"Ray cannot be reached or started: {error}") from error
     try:
         yield

@@ -168,7 +168,7 @@ def _read_list(listing: Path) -> Iterator[str]:
                 if "\0" in line or len(line) == LONGEST_LIST_LINE:
                     raise RequestError(f"{listing}, line {number}: this is not a path. Save the list as UTF-8 text.")
                 if line.strip():
-                    yield line.removesuffix("\n")
+                    yield os.fsdecode(line.removesuffix("\n").encode(errors="surrogateescape"))  # in any locale
     except OSError as error:
         raise RequestError(f"{listing}: the list cannot be read ({error.strerror}). Check the path.") from error
 
