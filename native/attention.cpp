@@ -42,7 +42,10 @@ class Heads {
 
   public:
     Heads(Run& run, const Op& op)
-        : run_(run), op_(op), size_(op.head_size), channels_(int(round_up(size_ + size_ % 2, LANES))),
+        : run_(run),
+          op_(op),
+          size_(op.head_size),
+          channels_(int(round_up(size_ + size_ % 2, LANES))),
           block_bytes_(round_up(8 * (KEY_SLOTS + channels_) + 2 * KEY_SLOTS * channels_ * ENTRY, 64)) {
         const int longest = *std::max_element(run.call.views, run.call.views + run.call.view_count);
         packed_ = run.shared(op.heads * divide_up(longest, KEYS) * block_bytes_);
@@ -109,7 +112,9 @@ class Heads {
             if constexpr (SHARED) block.own[key] = own_products(to, channels_);
         }
         for (int c = 0; c < channels_; c += LANES) {
-            const auto value = [&](int key) { return key < keys ? load_some(source(first_row + key, 2, head) + c, size_ - c) : Floats{}; };
+            const auto value = [&](int key) {
+                return key < keys ? load_some(source(first_row + key, 2, head) + c, size_ - c) : Floats{};
+            };
             Floats step = splat(1.0f);
             if constexpr (WORDS) {
                 // Rounding would hide a key or value that is not finite, so the scale carries it to the result.
@@ -124,9 +129,13 @@ class Heads {
             const Floats inverse = 1.0f / step;
             for (int key = 0; key < keys; key += Dot::PER_LANE) {
                 alignas(64) int32_t lanes[LANES];
-                if constexpr (WORDS) store(lanes, pair_words(round_to_int(value(key) * inverse), round_to_int(value(key + 1) * inverse)));
+                if constexpr (WORDS)
+                    store(lanes,
+                          pair_words(round_to_int(value(key) * inverse), round_to_int(value(key + 1) * inverse)));
                 else store(lanes, value(key));
-                UNROLL for (int i = 0; i < LANES; i++) store(block.values + (c + i) * VALUE_STRIDE + key * ENTRY, lanes[i]);
+                UNROLL for (int i = 0; i < LANES; i++) {
+                    store(block.values + (c + i) * VALUE_STRIDE + key * ENTRY, lanes[i]);
+                }
             }
         }
         for (int c = 0; SHARED && c < channels_; c++) {
@@ -161,22 +170,24 @@ class Heads {
             constexpr int ROWS = height(), COUNT = VECTORS<ROWS>;
             for (int lane = 0; lane < STRIP; lane += COUNT * LANES) {
                 Sum sums[ROWS][COUNT];
-                multiply<Dot>(sums, rows + row * stride, stride, steps, {own_of_rows + row, 4, own_of_lanes + lane}, [&](int64_t step, int v) {
-                    return load<Sum>(strip + step * LINE + 4 * (lane + v * LANES));
-                });
+                multiply<Dot>(
+                    sums, rows + row * stride, stride, steps, {own_of_rows + row, 4, own_of_lanes + lane},
+                    [&](int64_t step, int v) { return load<Sum>(strip + step * LINE + 4 * (lane + v * LANES)); });
                 UNROLL for (int r = 0; r < ROWS; r++) {
                     UNROLL for (int v = 0; v < COUNT; v++) take(row + r, lane + v * LANES, Dot::finish(sums[r][v]));
                 }
             }
         };
         for (int row = 0; row < count; row += Dot::HEIGHT) {
-            with_height<Dot::HEIGHT>(count - row, [&](auto height) __attribute__((always_inline)) { tile(row, height); });
+            with_height<Dot::HEIGHT>(count - row,
+                                     [&](auto height) __attribute__((always_inline)) { tile(row, height); });
         }
     }
 
     void score(Scratch& scratch, const Packed& block, int keys) const {
-        product(block.keys, channels_ * ENTRY, keys, block.own, scratch.queries[0], scratch.own_of_queries, size_,
-                [&](int key, int lane, Floats sums) { store(&scratch.scores[key][lane], sums * block.key_scales[key]); });
+        product(
+            block.keys, channels_ * ENTRY, keys, block.own, scratch.queries[0], scratch.own_of_queries, size_,
+            [&](int key, int lane, Floats sums) { store(&scratch.scores[key][lane], sums * block.key_scales[key]); });
     }
 
     // Turns a block's scores into weights, and works out how the block joins what came before.
@@ -188,7 +199,9 @@ class Heads {
             const Floats scale = load(scratch.query_scales + lane), top = max(even, odd), block_peak = top * scale;
             Floats total{};
             if constexpr (WORDS) {
-                const auto weight = [&](int key) { return round_to_int(exp2<true>(fma(score(key) - top, scale, splat(WEIGHT_BITS)))); };
+                const auto weight = [&](int key) {
+                    return round_to_int(exp2<true>(fma(score(key) - top, scale, splat(WEIGHT_BITS))));
+                };
                 Ints sum{};
                 for (int key = 0; key < keys; key += 2) {
                     const Ints first = weight(key), second = key + 1 < keys ? weight(key + 1) : Ints{};
@@ -200,7 +213,8 @@ class Heads {
                     const auto line = [&](int index) { return scratch.weights[index] + 4 * lane; };
                     store(line((keys + 1) / 2), Ints{});  // steps go in twos
                     Ints own{};
-                    for (int index = 0; 2 * index < keys; index += 2) own = dot_words(own, load<Ints>(line(index)), load<Ints>(line(index + 1)));
+                    for (int index = 0; 2 * index < keys; index += 2)
+                        own = dot_words(own, load<Ints>(line(index)), load<Ints>(line(index + 1)));
                     store(scratch.own_of_weights + lane, own);
                 }
             } else {
@@ -218,8 +232,8 @@ class Heads {
     }
 
     void mix(Scratch& scratch, const Packed& block, int keys) const {
-        product(block.values, VALUE_STRIDE, size_, block.own + KEY_SLOTS, scratch.weights[0], scratch.own_of_weights, keys,
-                [&](int channel, int lane, Floats sums) {
+        product(block.values, VALUE_STRIDE, size_, block.own + KEY_SLOTS, scratch.weights[0], scratch.own_of_weights,
+                keys, [&](int channel, int lane, Floats sums) {
                     float* result = &scratch.results[channel][lane];
                     const Floats added = load(scratch.added + lane) * block.value_scales[channel];
                     store(result, fma(sums, added, load(result) * load(scratch.kept + lane)));

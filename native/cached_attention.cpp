@@ -1,7 +1,8 @@
 // Attention over each sequence's cache, which holds floats in `exact` and halves in `fast`.
 //
 // A cache is a series of blocks of 32 slots, so that it grows and is copied by its prefix. Within a block, each layer's
-// each KV head has its keys as [channel][slot] and then its values as [slot][channel]: both products then run along lanes.
+// each KV head has its keys as [channel][slot] and then its values as [slot][channel]: both products then run along
+// lanes.
 #include "engine.h"
 #include "functions.h"
 #include "rows.h"
@@ -29,7 +30,11 @@ class Caches {
 
   public:
     Caches(Run& run, const Op& op)
-        : run_(run), op_(op), size_(op.head_size), channels_(int(round_up(size_, STRIP))), group_(op.heads / op.kv_heads),
+        : run_(run),
+          op_(op),
+          size_(op.head_size),
+          channels_(int(round_up(size_, STRIP))),
+          group_(op.heads / op.kv_heads),
           block_bytes_(head_entries(size_) * ENTRY * op.kv_heads * op.parts) {}
 
     void append() {
@@ -48,7 +53,9 @@ class Caches {
         share_out(group_, per_task, 4 * TILE_ROWS * stride, [&](const Share& share, uint8_t* scratch) {
             for (int64_t first = share.first; first < share.end; first += TILE_ROWS) {
                 const int count = int(std::min<int64_t>(TILE_ROWS, share.end - first));
-                with_height(count, [&](auto height) { attend_tile<height()>(share, first, count, reinterpret_cast<float*>(scratch), stride); });
+                with_height(count, [&](auto height) {
+                    attend_tile<height()>(share, first, count, reinterpret_cast<float*>(scratch), stride);
+                });
             }
         });
     }
@@ -62,15 +69,18 @@ class Caches {
         run_.parallel(tasks, scratch_bytes, [&](int64_t task, uint8_t* scratch) {
             const Span* span = run_.call.spans;
             int64_t span_row = 0;
-            for (; task >= tasks_of(*span) * op_.kv_heads; span++) task -= tasks_of(*span) * op_.kv_heads, span_row += span->rows;
+            for (; task >= tasks_of(*span) * op_.kv_heads; span++)
+                task -= tasks_of(*span) * op_.kv_heads, span_row += span->rows;
             // Later rows see more keys, so they go first and the short tasks fill the end.
             const int64_t own = tasks_of(*span), first = (own - 1 - task % own) * per_task;
-            body(Share{span, span_row, int(task / own), first, std::min(first + per_task, span->rows * per_row)}, scratch);
+            body(Share{span, span_row, int(task / own), first, std::min(first + per_task, span->rows * per_row)},
+                 scratch);
         });
     }
 
     uint8_t* keys(const Share& share, int64_t block) const {
-        return share.span->cache + block * block_bytes_ + (op_.part * op_.kv_heads + share.head) * head_entries(size_) * ENTRY;
+        return share.span->cache + block * block_bytes_ +
+               (op_.part * op_.kv_heads + share.head) * head_entries(size_) * ENTRY;
     }
 
     uint8_t* values(const Share& share, int64_t block) const { return keys(share, block) + size_ * STRIP * ENTRY; }
@@ -114,7 +124,8 @@ class Caches {
         for (int64_t i = 0; i < seen; i += LANES) top = max(top, load(scores + i));
         const float peak = max_of(top);
         for (int64_t i = 0; i < seen; i += LANES) {
-            const Floats exponent = (load(scores + i) - peak) * LOG2_E, weight = exponent < -80.0f ? Floats{} : exp2(exponent);
+            const Floats exponent = (load(scores + i) - peak) * LOG2_E,
+                         weight = exponent < -80.0f ? Floats{} : exp2(exponent);
             store(scores + i, weight);
             total += weight;
         }
@@ -127,7 +138,9 @@ class Caches {
         constexpr int COUNT = VECTORS<ROWS>;
         const Span& span = *share.span;
         const auto row_of = [&](int r) { return (first + std::min(r, count - 1)) / group_; };
-        const auto head_of = [&](int r) { return share.head * group_ + int((first + std::min(r, count - 1)) % group_); };
+        const auto head_of = [&](int r) {
+            return share.head * group_ + int((first + std::min(r, count - 1)) % group_);
+        };
         const int64_t last_row = row_of(ROWS - 1);
         const int64_t visible = span.length + (last_row < span.rows - span.window ? last_row + 1 : span.rows);
         const int64_t blocks = divide_up(visible, STRIP);
@@ -139,13 +152,16 @@ class Caches {
             const uint8_t* next = block + 1 < blocks ? tile + block_bytes_ : values(share, 0);
             for (int slot = 0; slot < STRIP; slot += COUNT * LANES) {
                 Floats sums[ROWS][COUNT] = {};
-                accumulate<FloatDot>(sums, reinterpret_cast<uint8_t*>(queries), sizeof queries[0], size_, [&](int64_t c, int v) {
-                    const int64_t at = (c * STRIP + slot + v * LANES) * ENTRY;
-                    if (v * LANES * ENTRY % 64 == 0) __builtin_prefetch(next + at);
-                    return Format::widen(tile + at);
-                });
+                accumulate<FloatDot>(sums, reinterpret_cast<uint8_t*>(queries), sizeof queries[0], size_,
+                                     [&](int64_t c, int v) {
+                                         const int64_t at = (c * STRIP + slot + v * LANES) * ENTRY;
+                                         if (v * LANES * ENTRY % 64 == 0) __builtin_prefetch(next + at);
+                                         return Format::widen(tile + at);
+                                     });
                 UNROLL for (int r = 0; r < ROWS; r++) {
-                    UNROLL for (int v = 0; v < COUNT; v++) store(scores + r * stride + block * STRIP + slot + v * LANES, sums[r][v] * op_.scale);
+                    UNROLL for (int v = 0; v < COUNT; v++) {
+                        store(scores + r * stride + block * STRIP + slot + v * LANES, sums[r][v] * op_.scale);
+                    }
                 }
             }
         }
@@ -157,16 +173,21 @@ class Caches {
             for (int64_t block = 0; block < blocks; block++) {
                 const uint8_t* tile = values(share, block) + channel * ENTRY;
                 const int64_t slots = std::min<int64_t>(STRIP, visible - block * STRIP), slot_bytes = channels_ * ENTRY;
-                accumulate<FloatDot>(sums, reinterpret_cast<uint8_t*>(scores + block * STRIP), 4 * stride, slots, [&](int64_t slot, int v) {
-                    const uint8_t* at = tile + slot * slot_bytes + v * LANES * ENTRY;
-                    if (v * LANES * ENTRY % 64 == 0) __builtin_prefetch(at + block_bytes_), __builtin_prefetch(at + block_bytes_ + 64, 0, 2);
-                    return Format::widen(at);
-                });
+                accumulate<FloatDot>(sums, reinterpret_cast<uint8_t*>(scores + block * STRIP), 4 * stride, slots,
+                                     [&](int64_t slot, int v) {
+                                         const uint8_t* at = tile + slot * slot_bytes + v * LANES * ENTRY;
+                                         if (v * LANES * ENTRY % 64 == 0)
+                                             __builtin_prefetch(at + block_bytes_),
+                                                 __builtin_prefetch(at + block_bytes_ + 64, 0, 2);
+                                         return Format::widen(at);
+                                     });
             }
             UNROLL for (int r = 0; r < ROWS; r++) {
                 if (r >= count) break;
                 float* to = run_.value(op_.out).row(share.span_row + row_of(r)) + head_of(r) * size_ + channel;
-                UNROLL for (int v = 0; v < COUNT; v++) store_some(to + v * LANES, sums[r][v] / totals[r], size_ - channel - v * LANES);
+                UNROLL for (int v = 0; v < COUNT; v++) {
+                    store_some(to + v * LANES, sums[r][v] / totals[r], size_ - channel - v * LANES);
+                }
             }
         }
     }
@@ -186,7 +207,9 @@ void append_and_attend(Run& run, const Op& op) {
 
 }  // namespace
 
-void cached_attention(Run& run, const Op& op) { run.exact ? append_and_attend<F32>(run, op) : append_and_attend<F16>(run, op); }
+void cached_attention(Run& run, const Op& op) {
+    run.exact ? append_and_attend<F32>(run, op) : append_and_attend<F16>(run, op);
+}
 
 int64_t visum_cache_block_bytes(const Engine* engine, int32_t layers, int32_t kv_heads, int32_t head_size) {
     return head_entries(head_size) * (engine->exact ? 4 : 2) * kv_heads * layers;

@@ -54,9 +54,13 @@ double visum_measure_ceiling(Engine* engine, Ceiling ceiling) {
         for (int attempt = 0; attempt < TRIES; attempt++) {
             const auto start = Clock::now();
             engine->share(0, tasks, CHAINS * sizeof(Floats), Clock::time_point::max(), [&](int task, uint8_t* scratch) {
-                if (ceiling == FLOAT32_OPS) multiply_in_registers<Floats>(scratch, [](Floats s, Floats a, Floats b) { return fma(a, b, s); });
-                if (ceiling == INT16_OPS) multiply_in_registers<Ints>(scratch, [](Ints s, Ints a, Ints b) { return dot_words(s, a, b); });
-                if (ceiling == INT8_OPS) multiply_in_registers<Ints>(scratch, [](Ints s, Ints a, Ints b) { return dot_bytes<255>(s, a, b); });
+                if (ceiling == FLOAT32_OPS)
+                    multiply_in_registers<Floats>(scratch, [](Floats s, Floats a, Floats b) { return fma(a, b, s); });
+                if (ceiling == INT16_OPS)
+                    multiply_in_registers<Ints>(scratch, [](Ints s, Ints a, Ints b) { return dot_words(s, a, b); });
+                if (ceiling == INT8_OPS)
+                    multiply_in_registers<Ints>(scratch,
+                                                [](Ints s, Ints a, Ints b) { return dot_bytes<255>(s, a, b); });
                 if (ceiling == BYTES_READ) read_through(memory.data() + task * share, share, scratch);
             });
             best = std::max(best, work * tasks / std::chrono::duration<double>(Clock::now() - start).count());

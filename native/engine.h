@@ -51,7 +51,12 @@ struct Engine {
 class Run {
   public:
     Run(Engine& engine, Workspace& workspace, const Call& call, Cursor& cursor, Clock::time_point deadline)
-        : call(call), exact(engine.exact), engine_(engine), workspace_(workspace), cursor_(cursor), deadline_(deadline) {}
+        : call(call),
+          exact(engine.exact),
+          engine_(engine),
+          workspace_(workspace),
+          cursor_(cursor),
+          deadline_(deadline) {}
 
     const Value& value(int index) const { return call.values[index]; }
     int threads() const { return engine_.pool.threads(); }

@@ -111,7 +111,8 @@ struct Q8_0 : Quantised<8, BYTE_BIAS, false, 32, 32, 34> {
 
 // Q4_0, Q4_1, Q5_0 and Q5_1.
 template <int BITS, bool HAS_MINIMUM>
-struct Legacy : Quantised<BITS, HAS_MINIMUM ? 0 : 1 << (BITS - 1), HAS_MINIMUM, 32, 32, 2 + 2 * HAS_MINIMUM + 4 * BITS> {
+struct Legacy
+    : Quantised<BITS, HAS_MINIMUM ? 0 : 1 << (BITS - 1), HAS_MINIMUM, 32, 32, 2 + 2 * HAS_MINIMUM + 4 * BITS> {
     static INLINE void read(const uint8_t* from, Block& block) {
         block.scale = load<uint16_t>(from);
         if constexpr (HAS_MINIMUM) block.minimum = load<uint16_t>(from + 2) ^ 0x8000;  // these formats add it
@@ -123,9 +124,9 @@ struct Legacy : Quantised<BITS, HAS_MINIMUM ? 0 : 1 << (BITS - 1), HAS_MINIMUM, 
 struct IQ4_NL : Quantised<4, BYTE_BIAS, false, 32, 32, 18> {
     static constexpr int LARGEST = 255;
     static constexpr auto biased = [](int value) { return uint8_t(value + BYTE_BIAS); };
-    static constexpr uint8_t TABLE[16] = {biased(-127), biased(-104), biased(-83), biased(-65), biased(-49), biased(-35),
-                                          biased(-22),  biased(-10),  biased(1),   biased(13),  biased(25),  biased(38),
-                                          biased(53),   biased(69),   biased(89),  biased(113)};
+    static constexpr uint8_t TABLE[16] = {
+        biased(-127), biased(-104), biased(-83), biased(-65), biased(-49), biased(-35), biased(-22), biased(-10),
+        biased(1),    biased(13),   biased(25),  biased(38),  biased(53),  biased(69),  biased(89),  biased(113)};
 
     static INLINE void read(const uint8_t* from, Block& block) { Legacy<4, false>::read(from, block); }
     static INLINE Ints levels(const uint8_t* group, int step, int output) {
@@ -162,7 +163,8 @@ struct SixBitScaled : Quantised<BITS, 0, true, 32, 256, 16 + 32 * BITS> {
         for (int i = 0; i < 4; i++) {
             const int first = from[4 + i], second = from[8 + i], shared = from[12 + i];
             block.sub_scales[i] = int8_t(first & 63), block.sub_scales[4 + i] = int8_t((shared & 15) | first >> 6 << 4);
-            block.sub_minimums[i] = int8_t(second & 63), block.sub_minimums[4 + i] = int8_t(shared >> 4 | second >> 6 << 4);
+            block.sub_minimums[i] = int8_t(second & 63),
+            block.sub_minimums[4 + i] = int8_t(shared >> 4 | second >> 6 << 4);
         }
         SixBitScaled::template spread<4, 32, 0, 256>(from + SixBitScaled::BLOCK_BYTES - 128, block.levels);
         if constexpr (BITS == 5) SixBitScaled::template spread<1, 32, 4, 256>(from + 16, block.levels);

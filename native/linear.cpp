@@ -27,7 +27,13 @@ struct Method {
 
 template <class Format>
 Method method_for(int inputs, bool exact) {
-    Method method{exact ? FLOATS : IS_FLOAT<Format> ? WORDS : BYTES, strip_bytes<Format>(inputs, exact), TILE_ROWS, {}, nullptr};
+    Method method{exact              ? FLOATS
+                  : IS_FLOAT<Format> ? WORDS
+                                     : BYTES,
+                  strip_bytes<Format>(inputs, exact),
+                  TILE_ROWS,
+                  {},
+                  nullptr};
     for (int rows = 1; rows <= TILE_ROWS; rows++) {
         Tile& tile = method.tiles[rows - 1];
         if constexpr (IS_FLOAT<Format>) {
@@ -98,7 +104,8 @@ class Layer {
     Layer(Run& run, const Op& op)
         : run_(run), op_(op), x_(run.value(op.x)), out_(run.value(op.out)), inputs_(int(round_up(x_.width, GROUP))) {
         for (int m = 0; m < op.matrix_count; m++) {
-            methods_[m] = with_format(op.matrices[m].type, [&]<class Format>(Format) { return method_for<Format>(inputs_, run.exact); });
+            methods_[m] = with_format(op.matrices[m].type,
+                                      [&]<class Format>(Format) { return method_for<Format>(inputs_, run.exact); });
             strides_[methods_[m].encoding] = row_stride(methods_[m].encoding, inputs_);
         }
         const int64_t rows = x_.rows + 1;
@@ -137,7 +144,8 @@ class Layer {
         const int64_t wanted = int64_t(TASKS_PER_THREAD) * run_.threads();
         const int64_t fit = std::max<int64_t>(1, TASK_WEIGHT_BYTES / (bytes * sides));
         const int64_t per_task = std::clamp<int64_t>(strips / wanted, 1, fit), columns = divide_up(strips, per_task);
-        const int64_t bands = std::max(divide_up(x_.rows, TASK_ROWS), std::min(divide_up(wanted, columns), divide_up(x_.rows, 48)));
+        const int64_t bands =
+            std::max(divide_up(x_.rows, TASK_ROWS), std::min(divide_up(wanted, columns), divide_up(x_.rows, 48)));
         const int64_t band_rows = round_up(divide_up(x_.rows, bands), 12);
 
         const int64_t scratch_bytes = run_.exact ? per_task * sides * wide_bytes : 0;
@@ -147,7 +155,8 @@ class Layer {
             for (int m = 0; m < op_.matrix_count; m += sides) {
                 const int64_t own = divide_up(op_.matrices[m].rows, STRIP);
                 if (first < own && end > 0) {
-                    multiply_strips<ACTIVATION>(m, std::max<int64_t>(first, 0), std::min(end, own), column, first_row, end_row, scratch);
+                    multiply_strips<ACTIVATION>(m, std::max<int64_t>(first, 0), std::min(end, own), column, first_row,
+                                                end_row, scratch);
                 }
                 first -= own, end -= own, column += op_.matrices[m].rows;
             }

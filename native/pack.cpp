@@ -13,7 +13,7 @@ void pack_stored(const uint8_t* row, int inputs, int output, uint8_t* strip) {
     constexpr int SIZE = Format::BLOCK_BYTES;
     for (int i = 0; i < round_up(inputs, GROUP); i++) {
         uint8_t* to = strip + (int64_t(i) * STRIP + output) * SIZE;
-        row && i < inputs ? std::memcpy(to, row + int64_t(i) * SIZE, SIZE) : std::memset(to, 0, SIZE);
+        row&& i < inputs ? std::memcpy(to, row + int64_t(i) * SIZE, SIZE) : std::memset(to, 0, SIZE);
     }
 }
 
@@ -83,7 +83,8 @@ void pack_strip(const PackJob& job, int strip, bool exact) {
             const uint8_t* row = nullptr;
             if (index < job.rows) {
                 row = job.source + index * row_bytes + first / SECTION * SECTION_BYTES;
-                const int64_t ahead = first + SECTION < job.columns ? SECTION_BYTES : STRIP * row_bytes - first / SECTION * SECTION_BYTES;
+                const int64_t ahead =
+                    first + SECTION < job.columns ? SECTION_BYTES : STRIP * row_bytes - first / SECTION * SECTION_BYTES;
                 for (int line = 0; line < SECTION_BYTES; line += 64) __builtin_prefetch(row + ahead + line, 0, 2);
             }
             if constexpr (!IS_FLOAT<Format>) {
@@ -121,7 +122,8 @@ Status visum_pack(Engine* engine, const PackJob* jobs, int32_t count) {
         engine->share(0, int(tasks.size()), 0, Clock::time_point::max(), [&](int index, uint8_t*) {
             const Task& task = tasks[size_t(index)];
             with_format(task.job->type, [&]<class Format>(Format) {
-                for (int strip = task.first; strip < task.end; strip++) pack_strip<Format>(*task.job, strip, engine->exact);
+                for (int strip = task.first; strip < task.end; strip++)
+                    pack_strip<Format>(*task.job, strip, engine->exact);
             });
         });
         return DONE;

@@ -32,12 +32,15 @@ void axis_weights(const Op& op, int inputs, int outputs, int64_t output, float* 
 constexpr int BUNDLE = 64;  // bytes filtered together
 
 // Filters one bundle. Consecutive inputs are `stride` bytes apart.
-INLINE void filter_bundle(const uint8_t* first, int64_t stride, const int16_t* weights, int taps, int shift, uint8_t* out) {
+INLINE void filter_bundle(const uint8_t* first, int64_t stride, const int16_t* weights, int taps, int shift,
+                          uint8_t* out) {
     Ints sums[BUNDLE / LANES];
     UNROLL for (Ints& sum : sums) sum = splat(1 << (shift - 1));
     for (int tap = 0; tap < taps; tap++, first += stride) {
         const Ints weight = splat(int32_t(uint16_t(weights[tap])));
-        UNROLL for (int v = 0; v < BUNDLE / LANES; v++) sums[v] = dot_words(sums[v], load_bytes(first + v * LANES), weight);
+        UNROLL for (int v = 0; v < BUNDLE / LANES; v++) {
+            sums[v] = dot_words(sums[v], load_bytes(first + v * LANES), weight);
+        }
     }
     UNROLL for (int v = 0; v < BUNDLE / LANES; v++) {
         const Ints level = sums[v] >> shift, clipped = level < 0 ? 0 : level > 255 ? 255 : level;
@@ -73,7 +76,8 @@ Status visum_resample(const uint8_t* pixels, int32_t height, int32_t width, int3
             for (int64_t y = 0; y < outputs; y++) {
                 for (int64_t x = 0; x < row_bytes; x += BUNDLE) {
                     const int64_t at = std::min(x, row_bytes - BUNDLE);  // the last bundle overlaps the one before
-                    filter_bundle(pixels + starts[y] * row_bytes + at, row_bytes, weights + y * taps, taps, shift, out + y * row_bytes + at);
+                    filter_bundle(pixels + starts[y] * row_bytes + at, row_bytes, weights + y * taps, taps, shift,
+                                  out + y * row_bytes + at);
                 }
             }
             return DONE;
@@ -88,7 +92,8 @@ Status visum_resample(const uint8_t* pixels, int32_t height, int32_t width, int3
             const int64_t count = std::min<int64_t>(LINES, lines - first);
             for (int64_t i = 0; i < inputs; i++) {
                 for (int64_t line = 0; line < count; line++) {
-                    std::memcpy(&bundles[size_t(i * BUNDLE + 3 * line)], pixels + (first + line) * line_step + i * pixel_step, 3);
+                    std::memcpy(&bundles[size_t(i * BUNDLE + 3 * line)],
+                                pixels + (first + line) * line_step + i * pixel_step, 3);
                 }
             }
             for (int64_t i = 0; i < outputs; i++) {

@@ -35,7 +35,8 @@ void embed(Run& run, const Op& op) {
 
 void norm(Run& run, const Op& op) {
     const Value &x = run.value(op.x), &out = run.value(op.out);
-    run.each_row(x.rows, x.width, 0, [&](int64_t row, uint8_t*) { normalise(x.row(row), x.width, op.norm, out.row(row)); });
+    run.each_row(x.rows, x.width, 0,
+                 [&](int64_t row, uint8_t*) { normalise(x.row(row), x.width, op.norm, out.row(row)); });
 }
 
 void gather(Run& run, const Op& op) {
@@ -59,9 +60,11 @@ void short_conv(Run& run, const Op& op) {
             for (int64_t tap = 0; tap <= remembered; tap++) {
                 const int64_t back = remembered - tap;
                 const Floats signal = back > own ? load_some(span->conv_before + state + (own + tap) * width + i, count)
-                                                 : load_some(x.row(row - back) + i, count) * load_some(x.row(row - back) + 2 * width + i, count);
+                                                 : load_some(x.row(row - back) + i, count) *
+                                                       load_some(x.row(row - back) + 2 * width + i, count);
                 sum = fma(load_some(op.table + tap * width + i, count), signal, sum);
-                if (own == span->rows - 1 && tap) store_some(span->conv_after + state + (tap - 1) * width + i, signal, count);
+                if (own == span->rows - 1 && tap)
+                    store_some(span->conv_after + state + (tap - 1) * width + i, signal, count);
             }
             store_some(out.row(row) + i, load_some(x.row(row) + width + i, count) * sum, count);
         }

@@ -17,11 +17,13 @@
 
 #ifdef VISUM_NO_UNROLL  // sanitised builds: unrolled tiles would take minutes to compile
 #define INLINE inline
-#define UNROLL
+#define UNROLL_BY(count)
 #else
 #define INLINE inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL_BY(count) PRAGMA(GCC unroll count)
 #endif
+#define UNROLL UNROLL_BY(32)
 
 namespace visum {
 
@@ -95,10 +97,12 @@ INLINE auto reduce(Vector value, Combine combine) {
     constexpr int count = sizeof(Vector) / 4;
     if constexpr (count == 16) {
         return reduce(combine(__builtin_shufflevector(value, value, 0, 1, 2, 3, 4, 5, 6, 7),
-                              __builtin_shufflevector(value, value, 8, 9, 10, 11, 12, 13, 14, 15)), combine);
+                              __builtin_shufflevector(value, value, 8, 9, 10, 11, 12, 13, 14, 15)),
+                      combine);
     } else if constexpr (count == 8) {
         return reduce(combine(__builtin_shufflevector(value, value, 0, 1, 2, 3),
-                              __builtin_shufflevector(value, value, 4, 5, 6, 7)), combine);
+                              __builtin_shufflevector(value, value, 4, 5, 6, 7)),
+                      combine);
     } else {
         value = combine(value, __builtin_shufflevector(value, value, 2, 3, 0, 1));
         return combine(value, __builtin_shufflevector(value, value, 1, 0, 3, 2))[0];

@@ -31,14 +31,18 @@ INLINE void with_height(int64_t rows, const Visit& visit) {
 struct FloatDot {
     using Sum = Floats;
     static constexpr int PER_LANE = 1, HEIGHT = TILE_ROWS;
-    static INLINE Sum add(Sum sums, Floats line, const uint8_t* lane) { return fma(line, splat(load<float>(lane)), sums); }
+    static INLINE Sum add(Sum sums, Floats line, const uint8_t* lane) {
+        return fma(line, splat(load<float>(lane)), sums);
+    }
     static INLINE Floats finish(Sum sums) { return sums; }
 };
 
 struct WordDot {
     using Sum = Ints;
     static constexpr int PER_LANE = 2, HEIGHT = SHARES_PRODUCTS ? 4 : TILE_ROWS;
-    static INLINE Sum add(Sum sums, Ints line, const uint8_t* lane) { return dot_words(sums, line, splat(load<int32_t>(lane))); }
+    static INLINE Sum add(Sum sums, Ints line, const uint8_t* lane) {
+        return dot_words(sums, line, splat(load<int32_t>(lane)));
+    }
     static INLINE Floats finish(Sum sums) { return to_floats(sums); }
 };
 
@@ -46,11 +50,13 @@ struct WordDot {
 template <class Dot, int ROWS, int COUNT, class Line>
 INLINE void accumulate(typename Dot::Sum (&sums)[ROWS][COUNT], const uint8_t* rows, int64_t stride, int64_t steps,
                        const Line& line) {
-    _Pragma("GCC unroll 2") for (int64_t step = 0; step < steps; step++) {
+    UNROLL_BY(2) for (int64_t step = 0; step < steps; step++) {
         typename Dot::Sum weights[COUNT];
         UNROLL for (int v = 0; v < COUNT; v++) weights[v] = line(step, v);
         UNROLL for (int r = 0; r < ROWS; r++) {
-            UNROLL for (int v = 0; v < COUNT; v++) sums[r][v] = Dot::add(sums[r][v], weights[v], rows + r * stride + 4 * step);
+            UNROLL for (int v = 0; v < COUNT; v++) {
+                sums[r][v] = Dot::add(sums[r][v], weights[v], rows + r * stride + 4 * step);
+            }
         }
     }
 }
@@ -71,11 +77,15 @@ INLINE void multiply(typename Dot::Sum (&sums)[ROWS][COUNT], const uint8_t* rows
         using Words = int16_t __attribute__((vector_size(4 * LANES)));
         UNROLL for (int r = 0; r < ROWS; r++) {
             const uint32_t of_row = load<uint32_t>(static_cast<const uint8_t*>(own.rows) + r * own.stride);
-            UNROLL for (int v = 0; v < COUNT; v++) sums[r][v] = Ints(-of_row - load<Bits>(static_cast<const Bits*>(own.lanes) + v));
+            UNROLL for (int v = 0; v < COUNT; v++) {
+                sums[r][v] = Ints(-of_row - load<Bits>(static_cast<const Bits*>(own.lanes) + v));
+            }
         }
         for (int64_t step = 0; step < steps; step += 2) {
             Words first[COUNT], second[COUNT];
-            UNROLL for (int v = 0; v < COUNT; v++) first[v] = Words(line(step, v)), second[v] = Words(line(step + 1, v));
+            UNROLL for (int v = 0; v < COUNT; v++) {
+                first[v] = Words(line(step, v)), second[v] = Words(line(step + 1, v));
+            }
             UNROLL for (int r = 0; r < ROWS; r++) {
                 const uint8_t* lanes = rows + r * stride + 4 * step;
                 const Words a0 = Words(splat(load<int32_t>(lanes))), a1 = Words(splat(load<int32_t>(lanes + 4)));
@@ -165,20 +175,27 @@ struct ByteGroup {
 template <class Format, int ROWS, int COUNT>
 INLINE void add_sub_block(Floats (&totals)[ROWS][COUNT], const uint8_t* rows, int64_t stride, const uint8_t* header,
                           int group, int sub, int output) {
-    constexpr int SUB_BLOCK = Format::SUB_BLOCK, STEPS = SUB_BLOCK / 4, NARROW = std::min(narrow_steps(Format::LARGEST), STEPS);
-    const auto input = [&](int r) -> const ByteGroup& { return *reinterpret_cast<const ByteGroup*>(rows + r * stride); };
+    constexpr int SUB_BLOCK = Format::SUB_BLOCK, STEPS = SUB_BLOCK / 4,
+                  NARROW = std::min(narrow_steps(Format::LARGEST), STEPS);
+    const auto input = [&](int r) -> const ByteGroup& {
+        return *reinterpret_cast<const ByteGroup*>(rows + r * stride);
+    };
     const uint8_t* lines = header + Format::HEADER + group * Format::BITS * LINE;
 
     Ints sums[ROWS][COUNT] = {}, narrow[ROWS][COUNT] = {};
     if constexpr (Format::OFFSET > 0) {
         constexpr int SHIFT = 7 - std::countr_zero(unsigned(Format::OFFSET));
         UNROLL for (int r = 0; r < ROWS; r++) {
-            UNROLL for (int v = 0; v < COUNT; v++) sums[r][v] = splat(input(r).template correction_of<SUB_BLOCK>(sub) >> SHIFT);
+            UNROLL for (int v = 0; v < COUNT; v++) {
+                sums[r][v] = splat(input(r).template correction_of<SUB_BLOCK>(sub) >> SHIFT);
+            }
         }
     }
     UNROLL for (int step = 0; step < STEPS; step++) {
         Ints weights[COUNT];
-        UNROLL for (int v = 0; v < COUNT; v++) weights[v] = Format::levels(lines, sub * STEPS + step, output + v * LANES);
+        UNROLL for (int v = 0; v < COUNT; v++) {
+            weights[v] = Format::levels(lines, sub * STEPS + step, output + v * LANES);
+        }
         UNROLL for (int r = 0; r < ROWS; r++) {
             const Ints lane = splat(load<int32_t>(input(r).levels + 4 * (sub * STEPS + step)));
             UNROLL for (int v = 0; v < COUNT; v++) {
@@ -193,7 +210,9 @@ INLINE void add_sub_block(Floats (&totals)[ROWS][COUNT], const uint8_t* rows, in
     const int sub_block = group * (GROUP / SUB_BLOCK) + sub;
     UNROLL for (int v = 0; v < COUNT; v++) {
         const Floats scale = Format::factors(header, 0, sub_block, output + v * LANES);
-        UNROLL for (int r = 0; r < ROWS; r++) totals[r][v] = fma(to_floats(sums[r][v]), scale * input(r).scale, totals[r][v]);
+        UNROLL for (int r = 0; r < ROWS; r++) {
+            totals[r][v] = fma(to_floats(sums[r][v]), scale * input(r).scale, totals[r][v]);
+        }
         if constexpr (Format::HAS_MINIMUM) {
             const Floats minimum = Format::factors(header, 1, sub_block, output + v * LANES);
             UNROLL for (int r = 0; r < ROWS; r++) {
@@ -211,10 +230,10 @@ void byte_tile(const uint8_t* rows, int64_t stride, const uint8_t* strip, int in
         Floats totals[ROWS][COUNT] = {};
         const uint8_t *row_groups = rows, *header = strip;
         for (int block = 0; block < inputs / Format::BLOCK; block++, header += Format::PACKED_BYTES) {
-            _Pragma("GCC unroll 1") for (int group = 0; group < GROUPS; group++, row_groups += sizeof(ByteGroup)) {
+            UNROLL_BY(1) for (int group = 0; group < GROUPS; group++, row_groups += sizeof(ByteGroup)) {
                 if (output == 0) {
                     const uint8_t* ahead = header + group * GROUP_BYTES + PREFETCH_DISTANCE;
-                    _Pragma("GCC unroll 32") for (int line = 0; line < GROUP_BYTES; line += 64) __builtin_prefetch(ahead + line);
+                    UNROLL for (int line = 0; line < GROUP_BYTES; line += 64) __builtin_prefetch(ahead + line);
                 }
                 UNROLL for (int sub = 0; sub < GROUP / Format::SUB_BLOCK; sub++) {
                     add_sub_block<Format>(totals, row_groups, stride, header, group, sub, output);
@@ -235,7 +254,8 @@ void widen_strip(const uint8_t* header, int inputs, float* to) {
                 const Bits levels = Bits(Format::levels(lines, first % GROUP / 4, output));
                 const Floats scale = Format::factors(header, 0, first / Format::SUB_BLOCK, output);
                 Floats minimum{};
-                if constexpr (Format::HAS_MINIMUM) minimum = Format::factors(header, 1, first / Format::SUB_BLOCK, output);
+                if constexpr (Format::HAS_MINIMUM)
+                    minimum = Format::factors(header, 1, first / Format::SUB_BLOCK, output);
                 UNROLL for (int i = 0; i < 4; i++) {
                     const Ints value = Ints(((levels >> 8 * i) - unsigned(Format::OFFSET)) << 24) >> 24;
                     store(to + i * STRIP + output, scale * to_floats(value) - minimum);

@@ -27,7 +27,9 @@ INLINE void store_bytes(void* to, Ints value) {
     store(to, vget_lane_u32(vreinterpret_u32_s8(vmovn_s16(vcombine_s16(words, words))), 0));
 }
 
-INLINE Ints lookup(const uint8_t* table, Ints indexes) { return Ints(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indexes))); }
+INLINE Ints lookup(const uint8_t* table, Ints indexes) {
+    return Ints(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indexes)));
+}
 
 INLINE Ints dot_words(Ints sums, Ints a, Ints b) {
     const int16x8_t x = int16x8_t(a), y = int16x8_t(b);

@@ -12,11 +12,12 @@ from visum.backends.cpu import abi
 from visum.backends.cpu.engine import Engine, aligned
 from visum.backends.cpu.lowering import Lowered
 from visum.ops.backend import Call, Executable, Work
-from visum.ops.program import Program
+from visum.ops.program import Attention, CachedAttention, Program, ShortConv
 from visum.ops.state import SequenceState, StateShape
 from visum.ops.tensor import Floats
 
 SLICE_SECONDS = 0.05  # native code returns this often, for Ctrl-C, progress and other requests
+_ROW_MIXERS = (Attention, CachedAttention, ShortConv)
 _KEPT_ARENA_BYTES = 96 << 20  # a larger arena, as a huge picture needs, goes back after the run
 _FORK_SPARE_SLOTS = 512  # the prefix cache counts capacity, which a short fork must not inherit from a long state
 
@@ -58,6 +59,7 @@ class CpuExecutable(Executable):
         self.lowered = Lowered(engine, program)
         self.profiler: Callable[[Call, Sequence[float]], None] | None = None  # gets each lowered op's seconds
         self._values = (abi.Value * len(self.lowered.slots))(*((None, 0, slot.width) for slot in self.lowered.slots))
+        self._mixers = {type(op): op for op in program.ops if isinstance(op, _ROW_MIXERS)}.values()
         self._arena = aligned(0)
         self._row_counts: dict[str, int] = {}
         self._workspace = engine.library.visum_workspace_open()
@@ -109,6 +111,10 @@ class CpuExecutable(Executable):
             if not fits or array.dtype != (np.int32 if value.integer else np.float32):
                 raise ValueError(f"input {name} is {array.dtype} {array.shape}")
             self._values[slot_of[value]].data = array.ctypes.data
+        for op in self._mixers:
+            shares = call.views if isinstance(op, Attention) else [span.rows for span in call.spans]
+            if sum(shares) != counts[op.out.rows] or min(shares, default=1) < 1:
+                raise ValueError(f"{shares} do not make up {counts[op.out.rows]} rows")
         outputs = {}
         for name, value in program.outputs.items():
             outputs[name] = np.empty((counts[value.rows], value.width), np.float32)
