@@ -7,7 +7,7 @@ import torch
 
 from visum.backends.torch.batches import Batch, are_short, group_spans, make_batch, power_of_two
 from visum.backends.torch.device import Device
-from visum.backends.torch.functions import Operands, Pass
+from visum.backends.torch.functions import Computation, Operands, Pass
 from visum.backends.torch.graphs import StaticSteps
 from visum.backends.torch.pages import PagedState, PagePool
 from visum.backends.torch.weights import DeviceWeights
@@ -22,9 +22,11 @@ class TorchExecutable(Executable):
         self._device, self._program = device, program
         weights, last_uses = DeviceWeights(device, program), program.last_uses()
         self.pool = pool = PagePool(device, StateShape.of(program))
-        # It does not refer to `self`: a cycle would hold the device's memory after the model is dropped.
-        self._compute = lambda operands: Pass(program, weights, pool, operands).run(last_uses)
-        self._static_steps = StaticSteps(pool, self._compute)
+
+        def compute(operands: Operands) -> Computation:  # not a method: a cycle would hold a dropped model's memory
+            return Pass(program, weights, pool, operands).run(last_uses)
+
+        self._compute, self._static_steps = compute, StaticSteps(pool, compute)
         self._span_rows = {op.out.rows for op in program.ops if isinstance(op, CachedAttention | ShortConv)}
 
     def new_state(self) -> PagedState:

@@ -171,7 +171,7 @@ class Pass:
             queries, keys = turned[:, : op.heads].float(), turned[:, op.heads :].float()
             turned = torch.cat([self._normalise(queries, op.query_norm), self._normalise(keys, op.key_norm)], 1)
         turned = self._rotate(turned, op.rotation, 2).to(dtype)
-        queries = torch.split(turned[:, : op.heads], self._batch_rows)
+        batch_queries = torch.split(turned[:, : op.heads], self._batch_rows)
         entries = torch.split(torch.cat([turned[:, op.heads :], values.to(dtype)], 1), self._batch_rows)
         if group not in self._readers:
             self._readers[group] = [CacheReader(self._device, b, b.pages.shape[1] * PAGE, group) for b in batches]
@@ -179,7 +179,7 @@ class Pass:
         for index, reader in enumerate(self._readers[group]):
             layer = self._pool.data[op.layer]  # looked up afresh, since the pool may move during a pause
             layer.flatten(0, 1)[batches[index].slots] = entries[index]
-            parts.append((yield from reader.read(queries[index], layer, op.scale)))
+            parts.append((yield from reader.read(batch_queries[index], layer, op.scale)))
         return join(parts)
 
     def _short_conv(self, op: ops.ShortConv) -> Tensor:
