@@ -78,8 +78,10 @@ int Pool::run(Task task, const void* closure, int first, int count, Clock::time_
     closure_ = closure;
     finished_.store(first, std::memory_order_relaxed);
     ticket_ = uint64_t(count) << 32 | uint32_t(first);
-    // Without the mutex, which a forked child may find locked. A worker that misses this call is woken by the next.
-    if (sleepers_) wake_.notify_all();
+    if (sleepers_) {
+        std::lock_guard lock(mutex_);
+        wake_.notify_all();
+    }
     int claimed = count;
     while (run_one(0) && has_work()) {
         if (Clock::now() < deadline) continue;

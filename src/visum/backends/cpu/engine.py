@@ -22,10 +22,20 @@ class Engine:
     def __init__(self, instruction_set: str, threads: int, exact: bool) -> None:
         self.library = abi.open_library(instruction_set)
         self.exact, self.threads = exact, threads
-        self.handle = self.library.visum_engine_open(threads, exact)
-        if not self.handle:
-            raise BackendError(f"the system would not start {threads} threads. Ask for fewer with -t.")
-        weakref.finalize(self, _close, self.library.visum_engine_close, self.handle, os.getpid()).atexit = False
+        self._open()
+
+    def _open(self) -> None:
+        self._handle: int = self.library.visum_engine_open(self.threads, self.exact)
+        if not self._handle:
+            raise BackendError(f"the system would not start {self.threads} threads. Ask for fewer with -t.")
+        self._owner = os.getpid()
+        weakref.finalize(self, _close, self.library.visum_engine_close, self._handle, self._owner).atexit = False
+
+    @property
+    def handle(self) -> int:
+        if self._owner != os.getpid():  # a forked child has the pool's locks, in any state, and none of its threads
+            self._open()
+        return self._handle
 
     def measure_ceiling(self, name: str) -> float:
         """The best rate per second of one of `abi.CEILINGS`."""
@@ -36,5 +46,5 @@ class Engine:
 
 
 def _close(close: Callable[[int], None], handle: int, owner: int) -> None:
-    if os.getpid() == owner:  # a forked child has none of the threads to wait for
+    if os.getpid() == owner:
         close(handle)
