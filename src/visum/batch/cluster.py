@@ -6,6 +6,7 @@ import logging
 import os
 import socket
 import statistics
+import warnings
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -148,6 +149,8 @@ def _run(
     block_size = max(1, min(count // (number * _BLOCKS_PER_ACTOR), 2 * load["parallel"]))
     texts = map(json.dumps, items)  # Arrow's strings cannot hold a file name that is not UTF-8
     blocks = [pyarrow.table({"item": block}) for block in iter(lambda: list(islice(texts, block_size)), [])]
+    # Ray 2.64 is to drop max_restarts, with no named successor; pyproject.toml holds it back.
+    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
     answers = ray.data.from_arrow(blocks).map_batches(
         _Actor,
         fn_constructor_args=(_portable(load) | {"threads": actors.cpus}, model_fingerprint, job),
