@@ -62,6 +62,7 @@ class Family(ABC):
     typed_tokens: ClassVar[tuple[str, ...]] = ()  # control tokens that count in a user's text
     answer_tokens: ClassVar[frozenset[str]] = frozenset()  # control tokens that show in an answer's text
     raw_prompt_has_bos: ClassVar[bool] = True  # if the tokenizer adds one at all
+    unrecorded: ClassVar[tuple[str, ...]] = ()  # what no GGUF file says, and so comes from the family
     licence: ClassVar[tuple[str, str] | None] = None  # its name and a notice, where users must be told
 
     source: Checkpoint | GgufPair
@@ -78,6 +79,8 @@ class Family(ABC):
                 f"{self.origin}: a {self.name} tower goes with a {' or '.join(self.architectures)} text model, not "
                 f"with {self.decoder.architecture}. Use the two files that were published together."
             )
+        if not (0 < self.decoder.eps < 1 and 0 < self.tower.eps < 1):
+            raise ModelError(f"{self.origin}: a norm's epsilon must lie between 0 and 1. Correct it.")
 
     @classmethod
     @abstractmethod

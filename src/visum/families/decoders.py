@@ -47,6 +47,8 @@ def checkpoint_decoder(
     text.require("hidden_act", "silu")
     width, heads = text.integer("hidden_size", 4096), text.integer("num_attention_heads", 32)
     layers, context = text.integer("num_hidden_layers", 32), text.integer("max_position_embeddings", context)
+    if layers > len(tensors):
+        raise ModelError(f"{text.origin}: num_hidden_layers is {layers}, more than the weights hold. Correct it.")
     if kind == "mistral" and text.values.get("sliding_window", 4096) is not None:
         context = min(context, text.integer("sliding_window", 4096))  # up to there the window hides nothing
 
@@ -76,7 +78,7 @@ def checkpoint_decoder(
 
 def _conv_layers(text: Settings, layers: int) -> frozenset[int]:
     if "layer_types" not in text:
-        return frozenset(range(layers)) - set(text.integers("full_attn_idxs", range(layers)))
+        return frozenset(range(layers)) - set(text.integers("full_attn_idxs", tuple(range(layers))))
     kinds = text.values["layer_types"]
     if not isinstance(kinds, list) or len(kinds) != layers or any(k not in ("conv", "full_attention") for k in kinds):
         raise ModelError(f"{text.origin}: layer_types must say conv or full_attention for each of {layers} layers.")
@@ -119,6 +121,8 @@ def gguf_decoder(file: GgufFile) -> tuple[DecoderConfig, dict[str, Tensor]]:
         head_norms=kind == "lfm2",
         **options,
     )
+    if f"blk.{config.layers}.attn_norm.weight" in tensors:
+        raise ModelError(f"{file.path}: the file has more than the {config.layers} blocks it states. Convert it again.")
     return config, _permute_heads(config, tensors, to_gguf=False)
 
 

@@ -49,6 +49,7 @@ _SETTINGS: dict[str, tuple[str, str, Any]] = {  # field: the processor's key, GG
     "tolerance": ("max_pixels_tolerance", "clip.vision.preproc_max_pixels_tolerance", 2.0),
     "thumbnail": ("use_thumbnail", "visum.vision.use_thumbnail", True),
 }
+_MOST_TOKENS = 1 << 16
 _MARKERS_KEY = "visum.vision.use_image_special_tokens"
 
 
@@ -69,6 +70,8 @@ class SmartResize:
         if self.tile % self.unit or not self.min_tiles <= self.max_tiles <= 100:
             tiles = f"{self.min_tiles} to {self.max_tiles} tiles of {self.tile} pixels"
             raise ModelError(f"the model's settings ask for {tiles}, which LFM2-VL cannot use. Check the files.")
+        if max(self.min_tokens, self.max_tokens, (self.tile // self.unit) ** 2) > _MOST_TOKENS:
+            raise ModelError(f"the model's settings ask for views of over {_MOST_TOKENS} tokens. Check the files.")
 
     def plans(self, size: Size, budget: int | None) -> Iterator[ImagePlan]:
         whole = self.smart_size(size)
@@ -148,6 +151,11 @@ class Lfm2Vl(Family):
     template_names = ("chatml",)
     own_template = "{{ bos_token }}" + CHATML
     raw_prompt_has_bos = False
+    unrecorded = (
+        "pictures are stretched to the nearest whole tokens, and go before the text",
+        "the position table is resized bilinearly, with antialiasing",
+        "the projector's norm, if it has one, has epsilon 1e-5",
+    )
     preprocessing: SmartResize
 
     @classmethod
@@ -155,8 +163,8 @@ class Lfm2Vl(Family):
         config, processor = checkpoint.config, pictures.processor_settings(checkpoint)
         vision = config.section("vision_config")
         fields = checkpoint_tower(vision, _VISION_DEFAULTS) | pictures.normalisation(processor) | _NAFLEX
-        config.require("vision_feature_layer", *range(-fields["features"][0], 0))
-        fields["features"] = (fields["features"][0] + 1 + config.values.get("vision_feature_layer", -1),)
+        config.require("vision_feature_layer", -1, -2)
+        fields["features"] = (fields["features"][0] - (config.values.get("vision_feature_layer") == -2),)
         side = math.isqrt(vision.integer("num_patches", 256))
         tower = TowerConfig(**fields, table=(side, side), merge=config.integer("downsample_factor", 2))
         processor.require("encoder_patch_size", tower.patch)

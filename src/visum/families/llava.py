@@ -34,7 +34,7 @@ PINPOINTS_KEY = "clip.vision.image_grid_pinpoints"
 
 def _hidden_states(settings: Settings, key: str, blocks: int, default: int) -> tuple[int, ...]:
     states = tuple(blocks + 1 + index if index < 0 else index for index in settings.integers(key, (default,)))
-    if not states or not all(0 <= state <= blocks for state in states):
+    if not any(states) or not all(0 <= state <= blocks for state in states):
         raise ModelError(f"{settings.origin}: {key} names a layer that the {blocks}-block tower lacks. Correct it.")
     return states
 
@@ -57,6 +57,11 @@ class Llava(Family):
     end_token = "</s>"
     template_names: ClassVar[tuple[str, ...]] = ("vicuna",)
     own_template = VICUNA
+    unrecorded = (
+        "the family, which follows from the text architecture, the class token and the grid pinpoints",
+        "whether pictures are cropped or padded, and the padding's colour",
+        "where pictures go in the prompt",
+    )
     preprocessing: Square
 
     @classmethod
@@ -111,7 +116,10 @@ class Llava(Family):
         metadata = pair.mmproj.metadata
         corrections: list[str] = []
         if "mm.3.weight" in pair.mmproj.tensors:
-            raise ModelError(f"{pair.mmproj.path}: projectors with norms (mlp_norm, mm.3) are unsupported.")
+            raise ModelError(
+                f"{pair.mmproj.path}: projectors with norms (mlp_norm, mm.3) are unsupported. Use a model whose "
+                "projector is a plain mlp."
+            )
         if "clip.projector_type" not in metadata:
             corrections.append("the file names no projector type; its tensors are those of mlp")
         decoder, text_tensors = gguf_decoder(pair.text)

@@ -55,9 +55,12 @@ class NativeSize:
         # Sides are rounded up, so the limit comes down until the tokens fit.
         limit = min(limit, 4 * budget)
         while limit:
-            if max(self.sizes(size, limit)[1]) <= _LONGEST_SIDE * self.patch or limit == 1:
+            if max(self.sizes(size, limit)[1]) <= _LONGEST_SIDE * self.patch:
                 yield self._plan(size, limit)
             limit = limit * 99 // 100
+        # A strip thinner than a patch counts as no patches, so no limit scales it: it becomes one line of tokens.
+        long_side = 2 * self.patch * min(budget, _LONGEST_SIDE // 2)
+        yield self._plan((long_side, 1) if size[0] > size[1] else (1, long_side), self.patch_limit)
 
     def sizes(self, size: Size, limit: int) -> tuple[Size, Size]:
         """The picture scaled into the limit of patches, and then stretched up to whole tokens."""
@@ -85,13 +88,13 @@ class NativeSize:
 
 def _columns_then_rows(tensors: dict[str, Tensor], tower: TowerConfig) -> dict[str, Tensor]:
     """A checkpoint's Q and K heads alternate column pairs with row pairs. GGUF's have all the column pairs first."""
-    rows = np.arange(3 * tower.width, dtype=np.int32)
-    turned = rows[: 2 * tower.width]
-    turned[:] = turned.reshape(2 * tower.heads, -1, 2, 2).swapaxes(1, 2).flatten()
-    return {
-        name: tensor.take_rows(rows) if ".attn_qkv." in name and tensor.shape[:1] == rows.shape else tensor
-        for name, tensor in tensors.items()
-    }
+    for name, tensor in tensors.items():
+        if ".attn_qkv." in name and tensor.shape[:1] == (3 * tower.width,):
+            rows = np.arange(3 * tower.width, dtype=np.int32)
+            turned = rows[: 2 * tower.width]
+            turned[:] = turned.reshape(2 * tower.heads, -1, 2, 2).swapaxes(1, 2).flatten()
+            tensors[name] = tensor.take_rows(rows)
+    return tensors
 
 
 class LocateAnything(Family):
@@ -119,6 +122,12 @@ class LocateAnything(Family):
         "LocateAnything's weights are under the NVIDIA License: non-commercial use only (research and evaluation). "
         "Copies and converted files must carry that licence.",
     )
+    unrecorded = (
+        "pictures are stretched up to whole tokens with Pillow's bicubic filter",
+        "the tower's rope base is 10000; its GELU is the tanh kind, and the projector's the exact kind",
+        "a window of parallel box decoding has 6 slots",
+        "the prompt's layout, with a line break after the system sentence",
+    )
     preprocessing: NativeSize
 
     @classmethod
@@ -130,6 +139,7 @@ class LocateAnything(Family):
             settings.require("merge_kernel_size", [2, 2])
         for key in ("use_backbone_lora", "use_llm_lora"):
             config.require(key, 0)
+        vision.require("hidden_act", "gelu_pytorch_tanh")
         text.require("block_size", 6)
         text.require("causal_attn", False)
         fields = checkpoint_tower(vision, _VISION_DEFAULTS | {"layer_norm_eps": 1e-5}) | _MOONVIT

@@ -25,9 +25,12 @@ def _families() -> Iterator[type[Family]]:
 
     for entry in entry_points(group=ENTRY_POINTS):
         try:
-            yield entry.load()
+            family = entry.load()
         except (ImportError, AttributeError) as error:
             raise ModelError(f"the family {entry.value} cannot be loaded ({error}). Reinstall or remove it.") from error
+        if not (isinstance(family, type) and issubclass(family, Family)):
+            raise ModelError(f"the entry point {entry.value} is not a subclass of Family. Correct or remove it.")
+        yield family
 
 
 def open_family(source: Checkpoint | GgufPair) -> Family:

@@ -41,6 +41,8 @@ class Tiling:
             raise ModelError(
                 f"tiles of {tile} pixels do not fit this tower's {side}x{side} positions. Check the files."
             )
+        if long_side > 16 * _LONGEST_SIDE:
+            raise ModelError(f"the model's settings scale pictures to {long_side} pixels a side. Check the files.")
         return cls(long_side, tile, (side // tower.merge) ** 2, split, name)
 
     def plans(self, size: Size, budget: int | None) -> Iterator[ImagePlan]:
@@ -49,9 +51,9 @@ class Tiling:
             yield self._plan(size, tiles * self.tile)
 
     def _plan(self, size: Size, long_side: int) -> ImagePlan:
-        scaled = _with_long_side(size, long_side)
-        scaled = tuple(side + side % 2 if side == min(scaled) < long_side else side for side in scaled)
-        if long_side > _LONGEST_SIDE:
+        width, height = _with_long_side(size, long_side)
+        scaled = (width, height + height % 2) if size[0] >= size[1] else (width + width % 2, height)
+        if max(scaled) > _LONGEST_SIDE:
             scaled = _with_long_side(_at_least_one(scaled), _LONGEST_SIDE)
         first = _at_least_one(scaled)
         tile = (self.tile, self.tile)
@@ -75,13 +77,13 @@ class Tiling:
         return ImagePlan(tuple(layout), (tile,) * (columns * rows + tiled), cut)
 
 
-def _with_long_side(size: Size, long_side: int) -> tuple[int, ...]:
+def _with_long_side(size: Size, long_side: int) -> Size:
     """The short side is truncated, in the reference's order of operations."""
     ratio = size[0] / size[1]
     return (long_side, int(long_side / ratio)) if size[0] >= size[1] else (int(long_side * ratio), long_side)
 
 
-def _at_least_one(size: tuple[int, ...]) -> Size:
+def _at_least_one(size: Size) -> Size:
     return max(size[0], 1), max(size[1], 1)
 
 
@@ -97,6 +99,7 @@ class SmolVlm(Family):
         "{{ ' ' if not message.content.startswith('<image>') }}{{ message.content + '<end_of_utterance>\\n' }}"
         "{% endfor %}{{ 'Assistant:' if add_generation_prompt }}"
     )
+    unrecorded = ("pictures are stretched to whole tiles, and a global view follows the tiles",)
     preprocessing: Tiling
 
     @classmethod

@@ -34,7 +34,7 @@ def gguf_activation(metadata: Settings, part: str, default: Activation) -> Activ
 
 def checkpoint_tower(vision: Settings, defaults: Mapping[str, Any]) -> dict[str, Any]:
     """The TowerConfig fields that every vision_config has, taking the output of the last block."""
-    defaults = {"layer_norm_eps": 1e-6, "hidden_act": "gelu_pytorch_tanh"} | dict(defaults)
+    defaults = {"layer_norm_eps": 1e-6, "hidden_act": "gelu_pytorch_tanh", **defaults}
     vision.require("num_channels", 3)
     return {
         "width": vision.integer("hidden_size", defaults["hidden_size"]),
