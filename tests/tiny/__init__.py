@@ -4,6 +4,7 @@ Checkpoints and GGUF pairs are written once per process and shared: copy one bef
 """
 
 import atexit
+import hashlib
 import json
 import shutil
 import tempfile
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tiny.checkpoints import WRITERS
+from tiny.checkpoints import OUTSIDE, WRITERS
 
 NAMES = tuple(WRITERS)
 ANSWERS = Path(__file__).parent / "answers"
@@ -44,7 +45,7 @@ def _scratch() -> Path:
 def checkpoint(name: str) -> Path:
     folder = _scratch() / name
     folder.mkdir(exist_ok=True)
-    WRITERS[name](folder)
+    (WRITERS | OUTSIDE)[name](folder)
     return folder
 
 
@@ -70,6 +71,19 @@ def picture(width: int, height: int, seed: int = 0) -> np.ndarray:
     return pixels + random.randint(0, 64, pixels.shape, np.uint8)
 
 
+def noise(width: int, height: int) -> np.ndarray:
+    """Much of it is black or white, so that a sharp filter overshoots."""
+    return np.random.RandomState(width + height).randint(-128, 384, (height, width, 3)).clip(0, 255).astype(np.uint8)
+
+
+def digest(pixels: np.ndarray) -> str:
+    return hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).hexdigest()[:12]
+
+
+def stored(name: str) -> list[dict]:
+    return json.loads((ANSWERS / f"{name}.json").read_text(encoding="utf-8"))
+
+
 def prompt_of(parts: list) -> list:
     """In the stored answers a picture is its width, height and seed."""
     return [part if isinstance(part, str) else picture(*part) for part in parts]
@@ -77,10 +91,10 @@ def prompt_of(parts: list) -> list:
 
 def cases(name: str) -> list[Case]:
     found = []
-    for stored in json.loads((ANSWERS / f"{name}.json").read_text(encoding="utf-8")):
-        fields = {key: stored.pop(key) for key in ("name", "image_tokens", "output_ids", "logprobs")}
-        prompt_ids = [token for run in stored.pop("prompt_ids") for token in _expand(run)]
-        found.append(Case(**fields, prompt=prompt_of(stored.pop("prompt")), prompt_ids=prompt_ids, extra=stored))
+    for entry in stored(name):
+        fields = {key: entry.pop(key) for key in ("name", "image_tokens", "output_ids", "logprobs")}
+        prompt_ids = [token for run in entry.pop("prompt_ids") for token in _expand(run)]
+        found.append(Case(**fields, prompt=prompt_of(entry.pop("prompt")), prompt_ids=prompt_ids, extra=entry))
     return found
 
 

@@ -249,6 +249,36 @@ def granite_vision(folder):
     )
 
 
+def deepseek_vl(folder):
+    """For the family that docs/adding-a-model.md adds."""
+    bos, end, image = "<|begin|>", "<|end|>", "<image_placeholder>"
+    tokenizer, weights = vocabularies.byte_level("digits", [bos, end, image], bos), Weights()
+    weights.tower("model.vision_model.", 2, 16, 36)
+    weights.linear("model.aligner.linear1", WIDTH, VISION_WIDTH)
+    weights.linear("model.aligner.linear2", WIDTH, WIDTH)
+    weights.llama("model.language_model.", 2)
+    weights.vocabulary(tokenizer, end, "model.language_model.embed_tokens", "model.language_model.norm", "lm_head")
+    config = {
+        "model_type": "deepseek_vl",
+        "image_token_id": tokenizer.token_to_id(image),
+        "tie_word_embeddings": False,
+        "text_config": _text("llama", tokenizer, 2),
+        "vision_config": _vision("siglip_vision_model", 2, 16, image_size=96, vision_use_head=False),
+    }
+    images = {"image_processor_type": "DeepseekVLImageProcessor", "resample": 3, "size": {"height": 96, "width": 96}}
+    turn = "{{ m.role | capitalize }}: " + _IN_ORDER.replace("<image>", image) + "{{ '\\n\\n' }}"
+    _save(
+        folder,
+        weights,
+        tokenizer,
+        {"bos_token": bos, "eos_token": end, "pad_token": end, "extra_special_tokens": {"image_token": image}},
+        config=config,
+        preprocessor_config=images | HALVES,
+        processor_config={"processor_class": "DeepseekVLProcessor", "num_image_tokens": 36},
+        chat_template={"chat_template": "{% for m in messages %}" + turn + "{% endfor %}Assistant:"},
+    )
+
+
 def locate_anything(folder):
     """Stored, because random weights never write a box: its decoder was fitted to a few made-up answers."""
     shutil.copytree(Path(__file__).parent / "locate-anything", folder, dirs_exist_ok=True)
@@ -264,3 +294,4 @@ WRITERS = {
     "granite-vision": granite_vision,
     "locate-anything": locate_anything,
 }
+OUTSIDE = {"deepseek-vl": deepseek_vl}

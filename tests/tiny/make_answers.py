@@ -9,10 +9,14 @@ import random
 import string
 import sys
 
+import numpy as np
 import torch
+from PIL import Image
+from torchvision.transforms.v2 import InterpolationMode, functional
 
 import tiny
 from tiny import references
+from tiny.locate_reference import LocateAnything
 
 LIMIT = 12  # tokens in an answer
 MARGIN = 0.1  # the least lead of a chosen token, so that rounding never decides one
@@ -38,6 +42,18 @@ PROMPTS = {
     "nanollava": _COMMON | {"large": [(701, 530), "Read it."], "text-only": ["Spell {word}"]},
     "granite-vision": _COMMON
     | {"tiled": [(451, 300), "Read it."], "two-pictures": ["See", (24, 15), (45, 301), "{word}"]},
+    "deepseek-vl": {name: _COMMON[name] for name in ("picture", "tall", "two-pictures")},
+}
+_FIND = "Locate all the instances that matches the following description: "
+# The stored decoder was fitted to these prompts with other pictures, so most answers here are broken boxes.
+LOCATE_PROMPTS = {
+    "picture": [(451, 300), _FIND + "cat</c>dog."],
+    "two-labels": [(600, 400), _FIND + "cup</c>spoon."],
+    "line": [(1024, 88), "Please locate the text referred as total."],
+    "ocr": [(640, 480), "Detect all the text in box format."],
+    "speck": [(24, 15), "Locate a single instance that matches the following description: dog."],
+    "tall": [(130, 700), "Point to: the button."],
+    "two-pictures": [(24, 15), (451, 300), "Point to: the cat in the second image."],
 }
 
 
@@ -64,15 +80,82 @@ def with_runs(case):
     return case | {"prompt_ids": [token if count == 1 else [token, count] for token, count in runs]}
 
 
+def locate_answers():
+    """The text-only answer was made by NVIDIA's own code. It is kept, and the reference must reproduce it."""
+    reference = LocateAnything(tiny.checkpoint("locate-anything"))
+    kept = next(case for case in tiny.stored("locate-anything") if case["name"] == "text-only")
+    again = reference.answer(kept["prompt"]) | reference.parallel_answers(kept["prompt"])
+    assert all(again[key] == kept[key] for key in ("output_ids", "fast_ids", "hybrid_ids", "forward_passes"))
+    found = []
+    for name, outline in LOCATE_PROMPTS.items():
+        for seed in range(100):
+            parts = [part if isinstance(part, str) else [*part, seed] for part in outline]
+            prompt = tiny.prompt_of(parts)
+            answer = reference.answer(prompt)
+            if answer["min_margin"] >= MARGIN and len(answer["output_ids"]) > 4:
+                found.append(with_runs({"name": name, "prompt": parts} | answer | reference.parallel_answers(prompt)))
+                break
+        else:
+            raise SystemExit(f"no seed suits the case {name}")
+    return [*found, kept]
+
+
+def resampling():
+    """Digests of what torchvision makes of 8-bit pictures."""
+    random_sizes = np.random.RandomState(0).randint(1, 150, (12, 4)).tolist()
+    fixed = [
+        [1, 1, 1, 1],
+        [1, 1, 37, 5],
+        [37, 5, 1, 1],
+        [1, 63, 17, 2],
+        [65, 1, 3, 9],
+        [33, 17, 33, 40],
+        [33, 17, 7, 17],
+    ]
+    for sizes in [*fixed, [1601, 7, 64, 64], [5, 900, 31, 33], [640, 480, 577, 417], *random_sizes]:
+        pixels = torch.from_numpy(tiny.noise(*sizes[:2])).permute(2, 0, 1)
+        entry = {"from": sizes[:2], "to": sizes[2:]}
+        for name in ("bilinear", "bicubic", "lanczos"):
+            resized = functional.resize(pixels, sizes[:1:-1], InterpolationMode(name), antialias=True)
+            entry[name] = tiny.digest(resized.permute(1, 2, 0).numpy())
+        yield entry
+
+
+def smolvlm_views():
+    """The grid and a digest of the views that transformers cuts, also where the long side is no multiple of a tile."""
+    processor = references.Transformers(tiny.checkpoint("smolvlm")).processor.image_processor
+    generator = np.random.RandomState(0)
+    for long_side, split in [(256, True)] * 60 + [(200, True)] * 30 + [(129, True), (50, True), (256, False)] * 10:
+        size = np.exp(generator.uniform(1.5, 6, 2)).astype(int).tolist()
+        if long_side == 129:
+            size[1] = size[0] + generator.randint(-1, 2)
+        out = processor(
+            Image.fromarray(tiny.noise(*size)),
+            size={"longest_edge": long_side},
+            do_image_splitting=split,
+            do_rescale=False,
+            do_normalize=False,
+            return_row_col_info=True,
+            return_tensors="pt",
+        )
+        views = tiny.digest(out["pixel_values"][0].permute(0, 2, 3, 1).byte().numpy())
+        grid = [int(out[key][0][0]) for key in ("rows", "cols")]
+        yield {"size": size, "long_side": long_side, "split": split, "grid": grid, "views": views}
+
+
+OTHERS = {"locate-anything": locate_answers, "resampling": resampling, "smolvlm-views": smolvlm_views}
+
+
 def answers(name):
+    if name in OTHERS:
+        return list(OTHERS[name]())
     reference = (references.NanoLlava if name == "nanollava" else references.Transformers)(tiny.checkpoint(name))
-    path = tiny.ANSWERS / f"{name}.json"
-    stored = json.loads(path.read_text(encoding="utf-8")) if path.exists() else []
+    stored = tiny.stored(name) if (tiny.ANSWERS / f"{name}.json").exists() else []
     seeds = {case["name"]: case["seed"] for case in stored}  # searching on from these keeps a rerun short
     return [with_runs(find_case(reference, *entry, seeds.get(entry[0], 0))) for entry in PROMPTS[name].items()]
 
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    for name in sys.argv[1:] or PROMPTS:
+    for name in sys.argv[1:] or [*PROMPTS, *OTHERS]:
         write(name, answers(name))

@@ -4,10 +4,41 @@ import string
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-_WORDS = (
-    " the| this| is| in| of| and| what| image| picture| total| text| read| two| one| it| you| are|user|assistant|system"
-    "|What|Read|ing|er|on|at|en|12|123|80|\n\n|  |.\n"
-).split("|")
+_WORDS = [
+    " the",
+    " this",
+    " is",
+    " in",
+    " of",
+    " and",
+    " what",
+    " image",
+    " picture",
+    " total",
+    " text",
+    " read",
+    " two",
+    " one",
+    " it",
+    " you",
+    " are",
+    "user",
+    "assistant",
+    "system",
+    "What",
+    "Read",
+    "ing",
+    "er",
+    "on",
+    "at",
+    "en",
+    "12",
+    "123",
+    "80",
+    "\n\n",
+    "  ",
+    ".\n",
+]
 _SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"

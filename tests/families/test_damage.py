@@ -1,0 +1,153 @@
+"""Unsupported and damaged models raise ModelError, and nothing else."""
+
+import contextlib
+import json
+import random
+
+import numpy as np
+import pytest
+import tiny
+from tiny.variants import Pair, copy, edit_json, edit_tensors, family, load
+
+from visum.checkpoint.sources import open_model
+from visum.errors import ContextError, ImageError, ModelError
+from visum.families.pictures import plan_within
+from visum.families.registry import open_family
+
+ODD_VALUES = [None, 0, -1, 1, 3, 10**9, 10**30, 1e308, 0.5, True, "x", [], [0], [[1], [2, 3]], {}, {"a": 1}]
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "path", "value"),
+    [
+        ("smolvlm", "config", "text_config.rope_scaling", {"rope_type": "llama3", "factor": 8}),
+        ("smolvlm", "config", "text_config.hidden_act", "relu"),
+        ("smolvlm", "config", "vision_config.hidden_act", "relu"),
+        ("smolvlm", "config", "text_config.num_hidden_layers", 10**12),
+        ("smolvlm", "config", "quantization_config", {"quant_method": "awq"}),
+        ("smolvlm", "preprocessor_config", "resample", 0),
+        ("smolvlm", "preprocessor_config", "do_resize", False),
+        ("lfm2-vl", "config", "text_config.conv_bias", True),
+        ("lfm2-vl", "config", "text_config.layer_types", ["conv", "sliding_attention", "conv", "conv"]),
+        ("lfm2-vl", "config", "vision_feature_layer", 1),
+        ("llava-1.5", "config", "vision_feature_select_strategy", "full"),
+        ("llava-1.5", "config", "vision_feature_layer", -9),
+        ("llava-1.5", "config", "text_config.model_type", "gemma"),
+        ("llava-1.5", "preprocessor_config", "do_pad", True),
+        ("llava-1.6", "preprocessor_config", "image_grid_pinpoints", [[336, 500]]),
+        ("nanollava", "config", "mm_projector_type", "linear"),
+        ("nanollava", "config", "use_sliding_window", True),
+        ("granite-vision", "config", "use_image_newline_parameter", False),
+        ("locate-anything", "config", "use_llm_lora", 8),
+        ("locate-anything", "config", "text_config.block_size", 8),
+    ],
+)
+def test_an_unsupported_option_is_named(name, file, path, value, tmp_path):
+    folder = copy(name, tmp_path)
+    *sections, key = path.split(".")
+    with edit_json(folder / f"{file}.json") as content:
+        (content[sections[0]] if sections else content)[key] = value
+    with pytest.raises(ModelError, match=key):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("llama.rope.scaling.type", "yarn", "rope.scaling.type"),
+        ("llama.expert_count", 8, "expert_count"),
+        ("llama.rope.dimension_count", 8, "dimension_count"),
+        ("llama.block_count", 1, "more than the 1 blocks"),
+        ("visum.format_version", 2, "a newer visum"),
+    ],
+)
+def test_an_unsupported_gguf_key_is_named(key, value, message, tmp_path):
+    pair = Pair("smolvlm", tmp_path)
+    pair.text.keys[key] = value
+    with pytest.raises(ModelError, match=message):
+        load(*pair.save())
+
+
+def places(values):
+    for key, value in values.items():
+        if not key.startswith(("tokenizer.", "general.")):
+            yield values, key
+        if isinstance(value, dict):
+            yield from places(value)
+
+
+@pytest.mark.parametrize("name", tiny.NAMES)
+@pytest.mark.parametrize("gguf", [False, True])
+def test_any_value_of_any_setting_is_taken_or_refused(name, gguf):
+    if gguf:
+        source = open_model(*tiny.gguf_pair(name))
+        files = [source.text.metadata, source.mmproj.metadata]
+    else:
+        source = open_model(tiny.checkpoint(name))
+        files = [source.settings(f"{file}config.json") for file in ("", "preprocessor_", "processor_")]
+    for settings in files:
+        settings.values = dict(settings.values)
+    faults, refusals = [], 0
+    for values, key in [place for settings in files for place in places(settings.values)]:
+        kept = values[key]
+        for values[key] in ODD_VALUES:
+            try:
+                described = open_family(source)
+                described.record()
+                plan_within(described.preprocessing, (1500, 700), None)
+            except ModelError:
+                refusals += 1
+            except Exception as fault:
+                faults.append((key, values[key], repr(fault)))
+        values[key] = kept
+    assert not faults
+    assert refusals > 100
+
+
+@pytest.mark.parametrize("name", tiny.NAMES)
+def test_a_changed_number_that_loads_also_runs(name, tmp_path):
+    folder, generator = copy(name, tmp_path), random.Random(0)
+    for _ in range(20):
+        file = generator.choice([path for path in sorted(folder.glob("*config.json")) if "tokenizer" not in path.name])
+        original = file.read_text(encoding="utf-8")
+        content = json.loads(original)
+        numbers = [(values, key) for values, key in places(content) if type(values[key]) in (int, float)]
+        for values, key in generator.sample(numbers, min(1, len(numbers))):
+            values[key] = generator.choice([1, 2, values[key] + 1, values[key] * 2, 10**12])
+        file.write_text(json.dumps(content), encoding="utf-8")
+        with contextlib.suppress(ModelError, ContextError, ImageError):
+            answer = load(folder).ask("Hi", [tiny.picture(40, 30)], max_tokens=1)
+            assert -20 < answer.logprobs[0] <= 0
+        file.write_text(original, encoding="utf-8")
+
+
+@pytest.mark.parametrize("name", tiny.NAMES)
+def test_every_missing_or_misshapen_tensor_is_refused(name):
+    source = open_model(tiny.checkpoint(name))
+    tensors = source.tensors
+    used = set(open_family(source).record().weights.used)
+    refused = set()
+    for key, tensor in list(tensors.items()):
+        for damaged in (None, tensor.reshape(1, *tensor.shape, 1)):
+            source.tensors = {n: t for n, t in (tensors | {key: damaged}).items() if t}
+            try:
+                open_family(source).record()
+            except ModelError:
+                refused.add((key, damaged is None))
+    optional = name == "locate-anything"  # its stored head is a copy of the embedding table
+    assert len(refused) == 2 * len(used) - optional
+
+
+def test_weights_that_are_not_numbers(tmp_path):
+    folder = copy("smolvlm", tmp_path)
+    with edit_tensors(folder) as tensors:
+        tensors["model.text_model.layers.0.mlp.up_proj.weight"][3, 5] = np.nan
+    with pytest.raises(ModelError, match="not numbers"):
+        load(folder).ask("Hi", max_tokens=1)
+
+
+def test_mistrals_context_ends_at_its_sliding_window(tmp_path):
+    folder = copy("llava-1.6", tmp_path)
+    with edit_json(folder / "config.json") as config:
+        config["text_config"]["sliding_window"] = 2048
+    assert (family(tiny.checkpoint("llava-1.6")).decoder.context, family(folder).decoder.context) == (8192, 2048)
