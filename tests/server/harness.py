@@ -35,6 +35,14 @@ def uncached(name="smolvlm"):
     return load(name, cache_mb=0)
 
 
+def writing_boxes():
+    """Server defaults that make the tiny LocateAnything answer with two boxes and a point."""
+    tokenizer = uncached("locate-anything")._family.tokenizer
+    answer = "<ref> cat </ref> <box> <40> <90> <600> <930> </box> <box> <650> <120> <1000> <700> </box>"
+    words = f"{answer} <ref> dog </ref> <box> <500> <250> </box>".split()
+    return {"grammar": "start: " + " ".join(f"<[{tokenizer.id_of(w)}]>" if "<" in w else f'"{w}"' for w in words)}
+
+
 class Client(httpx.Client):
     def __init__(self, server):
         super().__init__(base_url=server.url, timeout=120, trust_env=False)

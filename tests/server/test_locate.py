@@ -2,7 +2,7 @@ from typing import get_args
 
 import pytest
 import tiny
-from server.harness import data_url, encoded, load, refusal, serving, uncached
+from server.harness import bits, data_url, encoded, expected, load, refusal, serving, uncached, writing_boxes
 
 from visum.api.grounding import TASKS
 from visum.server.requests import LocateRequest
@@ -14,14 +14,21 @@ def server():
         yield client
 
 
-@pytest.mark.parametrize("decode", [None, "slow", "fast", "hybrid"])
-def test_boxes_equal_the_apis(server, decode):
-    picture = tiny.picture(451, 300)
-    findings = uncached("locate-anything").locate(picture, ["cat", "dog"], decode=decode, max_tokens=64)
-    request = {"image": data_url(encoded(picture)), "phrases": ["cat", "dog"], "decode": decode, "max_tokens": 64}
-    found = server.post("/v1/locate", json=request).json()
-    assert found["objects"] == [finding.as_json() for finding in findings] != []
-    assert (found["width"], found["height"], found["skipped"]) == (451, 300, findings.skipped)
+def test_boxes_and_points_are_in_the_pictures_pixels():
+    request = {"image": data_url(encoded(tiny.picture(200, 100))), "phrases": ["cat", "dog"]}
+    with serving(uncached("locate-anything"), defaults=writing_boxes()) as server:
+        found = server.post("/v1/locate", json=request).json()
+    assert found["objects"] == [
+        {"label": "cat", "box": [8, 9, 120, 93]},
+        {"label": "cat", "box": [130, 12, 200, 70]},
+        {"label": "dog", "point": [100, 25]},
+    ]
+    assert (found["width"], found["height"], found["skipped"]) == (200, 100, [])
+
+
+def test_the_decoding_mode_is_set_per_request(server):
+    slow, fast = (bits(server.chat("What does a box hold?", decode=mode)) for mode in ("slow", "fast"))
+    assert fast == expected("What does a box hold?", "locate-anything", decode="fast") != slow
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ def ask(client, case, stream=False):
     request["max_completion_tokens"] = len(case.output_ids)
     if stream:
         with client.chat.completions.stream(**request, stream_options={"include_usage": True}) as events:
-            reply = events.get_final_completion()
+            reply = events.until_done().current_completion_snapshot
     else:
         reply = client.chat.completions.create(**request)
     tokens, usage = reply.choices[0].logprobs.content, reply.usage

@@ -2,10 +2,13 @@
 
 import base64
 import shutil
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import tiny
-from server.harness import CHAT, Gate, encoded, eventually, load, serving, uncached
+from server.harness import CHAT, Gate, encoded, eventually, load, serving, uncached, writing_boxes
 
 from visum import Message
 
@@ -120,8 +123,8 @@ def test_a_bad_file_is_explained_and_can_be_taken_out(page):
 
 
 def test_boxes_lie_where_the_model_put_them(page):
-    findings = uncached("locate-anything").locate(PICTURE, ["cat", "dog"], max_tokens=64)
-    with serving(load("locate-anything"), defaults={"max_tokens": 64}) as server:
+    findings = uncached("locate-anything").locate(PICTURE, ["cat", "dog"], **writing_boxes())
+    with serving(load("locate-anything"), defaults=writing_boxes()) as server:
         visit(page, server)
         page.locator("#files").set_input_files(PNG)
         expect(page.get_by_role("button", name="Remove a.png")).to_be_visible()
@@ -135,11 +138,12 @@ def test_boxes_lie_where_the_model_put_them(page):
         assert drawn == pytest.approx([v * frame["width"] / 451 for v in finding.box or finding.point], abs=1)
 
 
-def test_a_page_of_another_origin_is_refused(page):
-    with serving(uncached()) as server:
-        page.route("http://localhost:*/", lambda route: route.fulfill(body="<p>Another site", content_type="text/html"))
-        page.goto(server.url.replace("127.0.0.1", "localhost"))
-        page.evaluate(
-            "url => fetch(url, {method: 'POST', mode: 'no-cors', body: '{}'}).catch(() => {})", server.url + CHAT
-        )
-        eventually(lambda: server.metric("visum_responses_total", route="other", status="403") == 1)
+def test_a_page_of_another_origin_is_refused(page, tmp_path):
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with serving(uncached()) as server, ThreadingHTTPServer(("127.0.0.1", 0), handler) as site:
+        threading.Thread(target=site.serve_forever, args=(0.01,), daemon=True).start()
+        page.goto(f"http://127.0.0.1:{site.server_port}/")
+        site.shutdown()
+        with page.expect_response(url := server.url + CHAT) as response:
+            page.evaluate("url => fetch(url, {method: 'POST', mode: 'no-cors', body: '{}'}).catch(() => {})", url)
+        assert response.value.status == 403

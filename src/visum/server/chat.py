@@ -142,6 +142,7 @@ async def server_events(service: Service, request: ChatRequest, job: Job) -> Asy
             return
         if text := b"".join(describe(*event) for event in events):
             yield text
+        await asyncio.sleep(0)  # a backlog of events must not keep the loop from noticing a disconnect
 
 
 def _event(data: dict[str, Any]) -> bytes:
