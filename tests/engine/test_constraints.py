@@ -46,6 +46,11 @@ def test_a_gguf_files_tokenizer_follows_a_schema(name):
     check_receipt(visum.load(*tiny.gguf_pair(name), threads=1).ask("Read it.", schema=RECEIPT))
 
 
+def test_unicode_escapes_in_gbnf():
+    grammar = r'root ::= "\u00e9\u0022\u0416\U0001F600\\u0041" [\u0041-\u0041]'
+    assert load("smolvlm").ask("Hi", grammar=grammar).text == 'é"Ж😀\\u0041A'
+
+
 @pytest.mark.parametrize("grammar", ['root ::= ("yes" | "no") " " [0-9]{3}', 'start: ("yes" | "no") " " /[0-9]{3}/'])
 def test_gbnf_and_lark_grammars(grammar):
     for seed in range(4):

@@ -22,8 +22,7 @@ class Conversation:
     def __init__(self, start: Callable[..., Stream], system: str | None, spaces_answers: bool) -> None:
         self._start, self._system = start, system
         self._space = " " if spaces_answers else ""
-        self.messages: list[Message] = []
-        self._caches = Caches(math.inf)
+        self.clear()
 
     def ask(
         self,
@@ -55,8 +54,8 @@ class Conversation:
 
     def clear(self) -> None:
         """Forget every turn. The system message stays."""
-        self.messages = []
-        self._caches = Caches(math.inf)
+        self.messages: list[Message] = []
+        self._caches = Caches(math.inf, most_prefixes=1)  # even a stopped turn's state holds all the earlier turns
 
 
 def _kept(image: ImageSource) -> ImageSource:

@@ -53,8 +53,8 @@ class _Prefix:
 class PrefixCache:
     """For the scheduler's use only. The oldest state goes first."""
 
-    def __init__(self, budget: float) -> None:
-        self.budget = budget
+    def __init__(self, budget: float, most: int = _MOST_PREFIXES) -> None:
+        self.budget, self._most = budget, most
         self._prefixes: list[_Prefix] = []
 
     @property
@@ -73,13 +73,13 @@ class PrefixCache:
             self._prefixes = [prefix for prefix in self._prefixes if prefix.state is not state]
             return
         kept = [prefix for prefix in self._prefixes if prefix.shared(keys) < prefix.prompt_length]
-        self._prefixes = [*kept, _Prefix(keys, min(prompt_length, len(keys)), state)][-_MOST_PREFIXES:]
+        self._prefixes = [*kept, _Prefix(keys, min(prompt_length, len(keys)), state)][-self._most :]
         while self.nbytes > self.budget:
             self._prefixes = self._prefixes[1:]  # never changed in place: other threads read `nbytes`
 
 
 class Caches:
-    def __init__(self, budget: float) -> None:
+    def __init__(self, budget: float, most_prefixes: int = _MOST_PREFIXES) -> None:
         """A picture's rows are small beside its keys and values, and cost the most to compute again."""
         self.images = ImageCache(budget / 4)
-        self.prefixes = PrefixCache(budget * 3 / 4)
+        self.prefixes = PrefixCache(budget * 3 / 4, most_prefixes)

@@ -21,6 +21,7 @@ DEEPEST_SCHEMA = 64
 # llguidance recurses along chains of rules and references, and a long one overflows the native stack.
 MOST_PARTS = 1000
 _GRAMMAR_PART = re.compile(r"::=|[:({\[]")
+_ESCAPE = re.compile(r"\\(?:u(0[0-9a-fA-F]{3})|U(00[0-9a-fA-F]{6})|.)")
 
 _tokenizers: weakref.WeakKeyDictionary["Family", LLTokenizer] = weakref.WeakKeyDictionary()
 
@@ -76,7 +77,7 @@ def compile_grammar(options: "Options") -> str:
     source = constraint_source(options)
     try:
         if "grammar" in options:
-            grammar = LLMatcher.grammar_from_lark(any_to_lark(source))
+            grammar = LLMatcher.grammar_from_lark(any_to_lark(_spell_out(source)))
         else:
             # Free white space lets a small model write line breaks for ever.
             grammar = LLMatcher.grammar_from_json_schema(source, defaults={"whitespace_pattern": "[ ]?"})
@@ -87,6 +88,17 @@ def compile_grammar(options: "Options") -> str:
     if problem := LLMatcher.validate_grammar(grammar):
         raise _refusal(problem)
     return grammar
+
+
+def _spell_out(grammar: str) -> str:
+    """llguidance's GBNF reader drops the leading zeros of \\u and \\U escapes, and then refuses its own output."""
+
+    def spelt(escape: re.Match[str]) -> str:
+        if not (digits := escape[1] or escape[2]):
+            return escape[0]
+        return f"\\x{digits[-2:]}" if int(digits, 16) < 0x100 else chr(int(digits, 16))
+
+    return _ESCAPE.sub(spelt, grammar) if "::=" in grammar else grammar
 
 
 def _count_schemas(schema: dict[str, Any]) -> int:
