@@ -105,7 +105,12 @@ int64_t visum_packed_bytes(const Engine* engine, int32_t type, int32_t rows, int
 
 Status visum_pack(Engine* engine, const PackJob* jobs, int32_t count) {
     return guarded([&] {
-        // A task fills about one huge page: two threads that fault on the same page would both clear one.
+        // Tasks are large, because two threads that fault on the same huge page both clear one.
+        int64_t total = 0;
+        for (const PackJob* job = jobs; job < jobs + count; job++) {
+            total += visum_packed_bytes(engine, job->type, job->rows, job->columns);
+        }
+        const int64_t task_bytes = 1 + total / (8 * engine->pool.threads());
         struct Task {
             const PackJob* job;
             int first, end;
@@ -113,7 +118,7 @@ Status visum_pack(Engine* engine, const PackJob* jobs, int32_t count) {
         std::vector<Task> tasks;
         for (const PackJob* job = jobs; job < jobs + count; job++) {
             const int strips = int(divide_up(job->rows, STRIP));
-            const int per_task = int(divide_up(4 << 20, visum_packed_bytes(engine, job->type, STRIP, job->columns)));
+            const int per_task = int(divide_up(task_bytes, visum_packed_bytes(engine, job->type, STRIP, job->columns)));
             for (int first = 0; first < strips; first += per_task) {
                 tasks.push_back({job, first, std::min(first + per_task, strips)});
             }

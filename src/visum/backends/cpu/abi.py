@@ -110,9 +110,8 @@ def chosen_instruction_set() -> str:
     return chosen
 
 
-def check(status: int) -> int:
+def check(status: int) -> None:
     if status == OUT_OF_MEMORY:
         raise MemoryError
     if status > OUT_OF_MEMORY:
         raise BackendError(f"the kernels met {'an index out of range' if status == BAD_INDEX else 'a system error'}.")
-    return status

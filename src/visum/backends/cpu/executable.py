@@ -83,13 +83,15 @@ class CpuExecutable(Executable):
         views = (ctypes.c_int32 * len(call.views))(*call.views)
         lists = map(ctypes.addressof, (self.lowered.ops, self._values, views, spans))
         seconds = (ctypes.c_double * len(self.lowered.ops))() if self.profiler else None
-        native = abi.Call(
-            *lists, seconds and ctypes.addressof(seconds), len(self.lowered.ops), len(views), len(spans), *call.grid
-        )
+        native = abi.Call(*lists, seconds and ctypes.addressof(seconds), 0, len(views), len(spans), *call.grid)
         cursor = abi.Cursor()
         arguments = self.engine.handle, self._workspace, ctypes.byref(native), ctypes.byref(cursor)
-        while abi.check(self.engine.library.visum_run(*arguments, SLICE_SECONDS)) == abi.PAUSED:
-            yield (cursor.op + cursor.task / max(cursor.tasks, 1)) / len(self.lowered.ops)
+        for ready in self.lowered.packer.ready_ops():
+            native.op_count = ready
+            while cursor.op < ready:
+                abi.check(self.engine.library.visum_run(*arguments, SLICE_SECONDS))
+                if cursor.op < len(self.lowered.ops):
+                    yield (cursor.op + cursor.task / max(cursor.tasks, 1)) / len(self.lowered.ops)
 
         if self.profiler and seconds:
             self.profiler(call, list(seconds))

@@ -7,7 +7,7 @@ import numpy as np
 
 from visum.backends.cpu import abi
 from visum.backends.cpu.engine import Engine
-from visum.backends.cpu.packing import pack
+from visum.backends.cpu.packing import Packer
 from visum.ops import program as ops
 from visum.ops.state import StateShape
 from visum.ops.tensor import Tensor
@@ -39,14 +39,17 @@ class Lowered:
     def __init__(self, engine: Engine, program: ops.Program) -> None:
         self.slot_of, self.slots = assign_slots(program)
         self.state_shape = StateShape.of(program)
-        matrices = [weight for op in program.ops if isinstance(op, ops.Linear) for weight in op.weights]
-        packed, self._addresses = pack(engine, list(dict.fromkeys(matrices)))
-        self._kept: list[Any] = [packed]
+        self._kept: list[Any] = []
         pairs = [(op, native) for op in program.ops for native in self._lower(op)]
         self.sources = [op for op, _ in pairs]
         self.ops = (abi.Op * len(pairs))(*(native for _, native in pairs))
-        for release in {matrix.release for matrix in matrices}:
-            release()
+        needs = [
+            list(zip(op.weights, native.matrices, strict=False)) if isinstance(op, ops.Linear) else []
+            for op, native in zip(self.sources, self.ops, strict=True)
+        ]
+        self.packer = Packer(engine, needs)
+        if self.state_shape.attention_layers or self.state_shape.conv[0]:  # a decoder is certain to run many times
+            self.packer.keep_all()
 
     def _lower(self, op: ops.Op) -> Iterator[abi.Op]:
         def native(kind: int, x: ops.Value | None, second: ops.Value | None = None, **fields: Any) -> abi.Op:
@@ -96,7 +99,7 @@ class Lowered:
         return self._keep(np.concatenate([values, np.zeros(-len(values) % abi.STRIP, np.float32)]))
 
     def _matrix(self, weight: Tensor, bias: Tensor | None) -> abi.Matrix:
-        return abi.Matrix(self._addresses[weight], self._floats(bias), weight.type.code, weight.shape[0])
+        return abi.Matrix(None, self._floats(bias), weight.type.code, weight.shape[0])
 
     def _norm(self, norm: ops.Normalisation | None) -> abi.Normalisation:
         if norm is None:
