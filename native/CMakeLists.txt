@@ -9,6 +9,14 @@ if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR MSVC)
   message(FATAL_ERROR "visum's kernels use GCC's vector extensions. Build them with g++ or clang++.")
 endif()
 find_package(Threads REQUIRED)
+if(CMAKE_CXX_SIMULATE_ID STREQUAL "MSVC")
+  # Clang on Windows: __builtin_cpu_supports needs compiler-rt, and Python brings no msvcp140.dll.
+  execute_process(COMMAND "${CMAKE_CXX_COMPILER}" -rtlib=compiler-rt -print-libgcc-file-name
+                  OUTPUT_VARIABLE BUILTINS OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  file(TO_CMAKE_PATH "${BUILTINS}" BUILTINS)
+  link_libraries("${BUILTINS}")
+  set(CMAKE_MSVC_RUNTIME_LIBRARY MultiThreaded)
+endif()
 
 set(SOURCES attention.cpp cached_attention.cpp ceilings.cpp cpu_features.cpp executor.cpp linear.cpp pack.cpp pool.cpp
             resize.cpp rows.cpp)
