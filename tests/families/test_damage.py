@@ -9,6 +9,8 @@ import pytest
 import tiny
 from tiny.variants import Pair, copy, edit_json, edit_tensors, family, load
 
+import visum
+from visum.api.convert import convert
 from visum.checkpoint.sources import open_model
 from visum.errors import ContextError, ImageError, ModelError
 from visum.families.pictures import plan_within
@@ -151,3 +153,17 @@ def test_mistrals_context_ends_at_its_sliding_window(tmp_path):
     with edit_json(folder / "config.json") as config:
         config["text_config"]["sliding_window"] = 2048
     assert (family(tiny.checkpoint("llava-1.6")).decoder.context, family(folder).decoder.context) == (8192, 2048)
+
+
+@pytest.mark.parametrize("converted", [False, True])
+def test_a_context_past_the_sliding_window_is_refused(tmp_path, converted):
+    model = copy("llava-1.6", tmp_path)
+    with edit_json(model / "config.json") as config:
+        config["text_config"]["sliding_window"] = 2048
+    if converted:
+        convert(model, "f32", tmp_path, mmproj=True)
+        model = convert(model, "f32", tmp_path)
+    assert visum.load(model).context == visum.load(model, context=2048).context == 2048
+    with pytest.raises(visum.RequestError, match=r"2049 is past the sliding window.*at most 2048"):
+        visum.load(model, context=2049)
+    assert visum.load(tiny.checkpoint("llava-1.6"), context=9000).context == 9000

@@ -53,6 +53,11 @@ def load(
     backends = open_backends(backend, precision, threads, device)
     source = open_model(model, mmproj, progress=progress)
     family = open_family(source)
+    if context and (window := family.decoder.sliding_window) and context > window:
+        raise RequestError(
+            f"a context of {context} is past the sliding window of {model}, which visum does not compute. "
+            f"Use a context (-c) of at most {window}."
+        )
     programs = family.record()
     template = None if chat_template is None else choose_template(family, chat_template)
     if family.licence:

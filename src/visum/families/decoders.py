@@ -27,6 +27,7 @@ _GRANITE_KEYS = {  # field: the checkpoint's key, and GGUF's
     "logit_divisor": ("logits_scaling", "logit_scale"),
 }
 _LFM2_FINAL_NORM = "token_embd_norm.weight"
+_WINDOW_KEY = "attention.sliding_window"
 
 
 def checkpoint_decoder(
@@ -49,10 +50,10 @@ def checkpoint_decoder(
     layers, context = text.integer("num_hidden_layers", 32), text.integer("max_position_embeddings", context)
     if layers > len(tensors):
         raise ModelError(f"{text.origin}: num_hidden_layers is {layers}, more than the weights hold. Correct it.")
-    if kind == "mistral" and text.values.get("sliding_window", 4096) is not None:
-        context = min(context, text.integer("sliding_window", 4096))  # up to there the window hides nothing
 
     options: dict[str, Any] = {}
+    if kind == "mistral" and text.values.get("sliding_window", 4096) is not None:
+        options["sliding_window"] = text.integer("sliding_window", 4096)
     if kind == "granite":
         options = {field: text.number(key, 1.0) for field, (key, _) in _GRANITE_KEYS.items()}
     if kind == "lfm2":
@@ -67,7 +68,7 @@ def checkpoint_decoder(
         head_size=text.integer("head_dim", width // heads),
         eps=text.number("norm_eps" if kind == "lfm2" else "rms_norm_eps", eps),
         rope_theta=rope.number("rope_theta") if "rope_theta" in rope else text.number("rope_theta", theta),
-        context=context,
+        context=min(context, options.get("sliding_window", context)),
         # As in transformers, a stored head is used even if the settings say that it is tied.
         tied="output.weight" not in tensors and (any(ties) or (kind == "lfm2" and not ties)),
         qkv_bias=kind == "qwen2",
@@ -97,8 +98,11 @@ def gguf_decoder(file: GgufFile) -> tuple[DecoderConfig, dict[str, Tensor]]:
     head_size = metadata.integer(f"{kind}.attention.key_length", width // heads)
     metadata.require(f"{kind}.rope.dimension_count", head_size)
     kv_heads = metadata.integers(f"{kind}.attention.head_count_kv", (heads,))  # LFM2: per layer, 0 for a convolution
+    context = metadata.integer(f"{kind}.context_length")
 
     options: dict[str, Any] = {}
+    if kind == "llama" and metadata.values.get(f"llama.{_WINDOW_KEY}"):
+        options["sliding_window"] = metadata.integer(f"llama.{_WINDOW_KEY}")
     if kind == "granite":
         options = {field: metadata.number(f"{kind}.{key}") for field, (_, key) in _GRANITE_KEYS.items()}
     if kind == "lfm2":
@@ -115,7 +119,7 @@ def gguf_decoder(file: GgufFile) -> tuple[DecoderConfig, dict[str, Tensor]]:
         head_size=head_size,
         eps=metadata.number(f"{kind}.attention.layer_norm_rms_epsilon"),
         rope_theta=metadata.number(f"{kind}.rope.freq_base", 1e4),
-        context=metadata.integer(f"{kind}.context_length"),
+        context=min(context, options.get("sliding_window", context)),
         tied="output.weight" not in tensors,
         qkv_bias=kind == "qwen2",
         head_norms=kind == "lfm2",
@@ -143,6 +147,8 @@ def decoder_to_gguf(config: DecoderConfig, tensors: Mapping[str, Tensor]) -> tup
         "rope.dimension_count": config.head_size,
         "rope.freq_base": config.rope_theta,
     }
+    if config.sliding_window:
+        keys[_WINDOW_KEY] = config.sliding_window
     if config.architecture == "granite":
         keys |= {key: getattr(config, field) for field, (_, key) in _GRANITE_KEYS.items()}
     if config.architecture == "lfm2":

@@ -27,6 +27,7 @@ class DecoderConfig:
     attention_scale: float | None = None  # by default head_size ** -0.5
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
+    sliding_window: int | None = None  # not computed: no context may be longer, so that it hides nothing
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads or self.head_size % 2 or self.head_size < 2:
