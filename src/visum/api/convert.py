@@ -3,11 +3,12 @@
 import os
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from visum.checkpoint.folder import Checkpoint
-from visum.checkpoint.gguf_file import is_gguf
+from visum.checkpoint.gguf_file import is_gguf, peek_architecture
 from visum.checkpoint.gguf_writer import write_gguf
 from visum.checkpoint.sources import open_model
 from visum.engine.options import SAMPLING_KEYS
@@ -30,15 +31,22 @@ def convert(
     outfile: str | os.PathLike[str] | None = None,
     mmproj: bool = False,
     progress: Callable[[int, int], None] | None = None,
+    opening: Callable[[], AbstractContextManager[None]] = nullcontext,
 ) -> Path:
-    """Write the text file, or with `mmproj` the tower and projector. `progress` gets bytes done, and their total."""
+    """Write the text file, or with `mmproj` the tower and projector. `progress` gets bytes done, and their total.
+
+    `opening` surrounds the download, during which there is nothing to undo.
+    """
     if outtype.lower() not in OUTTYPES:
         raise RequestError(f"cannot write {outtype}. Choose from {', '.join(OUTTYPES)}; llama-quantize makes others.")
     weight_type, file_type = OUTTYPES[outtype.lower()]
-    checkpoint = open_model(model, progress=progress is not None)
+    path = _destination(outfile, mmproj)
+    with opening():
+        checkpoint = open_model(model, progress=progress is not None)
     if not isinstance(checkpoint, Checkpoint):
         raise ModelError(f"{model} is GGUF already. Convert its checkpoint, or use llama-quantize on it.")
-    path = _destination(outfile, f"{'mmproj-' if mmproj else ''}{checkpoint.name}-{outtype.lower()}.gguf")
+    if path.is_dir():
+        path = _destination(path / f"{'mmproj-' if mmproj else ''}{checkpoint.name}-{outtype.lower()}.gguf", mmproj)
     family = open_family(checkpoint)
     used = family.record().weights.used
     tensors = {name: tensor for name, tensor in used.items() if name.startswith(_VISION_PREFIXES) == mmproj}
@@ -65,12 +73,18 @@ def convert(
     return path
 
 
-def _destination(outfile: str | os.PathLike[str] | None, default_name: str) -> Path:
+def _destination(outfile: str | os.PathLike[str] | None, mmproj: bool) -> Path:
     path = Path(outfile or ".").expanduser()
-    if path.is_dir():
-        path /= default_name
-    if path.is_file() and path.stat().st_size and not is_gguf(path):
-        raise RequestError(f"{path} exists and is not a GGUF file. Choose another --outfile.")
+    folder = path if os.fspath(outfile or "").endswith(("/", os.sep)) else path.parent
+    if not folder.is_dir():
+        raise RequestError(f"{outfile} cannot be written: there is no folder {folder}. Make it, or choose another.")
+    if path.is_file() and path.stat().st_size:
+        if not is_gguf(path):
+            raise RequestError(f"{path} exists and is not a GGUF file. Choose another --outfile.")
+        with suppress(ModelError):  # a damaged file is no loss
+            if (peek_architecture(path) == "clip") != mmproj:
+                held, new = ("text model", "projector") if mmproj else ("projector", "text model")
+                raise RequestError(f"{path} holds a {held}, and the {new} is a file of its own. Change --outfile.")
     return path
 
 

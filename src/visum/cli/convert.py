@@ -3,6 +3,8 @@
 import argparse
 import sys
 
+from visum.cli.terminal import exit_on_interrupt
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a checkpoint folder or a hub name")
@@ -11,7 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=str.lower,
         choices=["f32", "f16", "bf16", "q8_0"],
         default="f16",
-        help="how matrices are stored (default: f16)",
+        help="how matrices are stored (default: f16); llama-quantize makes other types",
     )
     parser.add_argument("--outfile", metavar="FILE", help="a file or a folder (default: [mmproj-]NAME-TYPE.gguf here)")
     parser.add_argument(
@@ -34,7 +36,9 @@ def execute(arguments: argparse.Namespace) -> None:
 
     progress = show if sys.stderr.isatty() else None
     try:
-        path = convert(arguments.model, arguments.outtype, arguments.outfile, arguments.mmproj, progress)
+        path = convert(
+            arguments.model, arguments.outtype, arguments.outfile, arguments.mmproj, progress, exit_on_interrupt
+        )
     finally:
         if bar.live.is_started:
             bar.stop()
