@@ -145,3 +145,18 @@ def test_ollama_failures(tmp_path, name, layers, cause):
     save_ollama(tmp_path / "service", "registry.ollama.ai/library/llava/7b", layers)
     with pytest.raises(ModelError, match=cause):
         open_model(f"ollama:{name}")
+
+
+@pytest.mark.parametrize(
+    ("name", "remedy"),
+    [
+        ("https://huggingface.co/some/Model-1.5/tree/main", "name: some/Model-1.5$"),
+        ("hf:https://huggingface.co/some/Model", "name: some/Model$"),
+        ("hf.co/some/Model:Q8_0", "name: some/Model:Q8_0$"),
+        ("llava:7b", "write ollama:llava:7b$"),
+        (None, "of type NoneType. Give its path"),
+    ],
+)
+def test_names_from_other_places_get_the_spelling_to_use(name, remedy):
+    with pytest.raises(ModelError, match=remedy):
+        open_model(name)

@@ -133,3 +133,37 @@ def test_comma_lists(typed, names):
     Path("b.png,a.png").touch()
     Path("Scan, März.png").touch()
     assert list(file_names([typed])) == names
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run -m M --image a.png b.png -p x", "'b.png' belongs to no flag. Write --image before each"),
+        ("run -m M -p What is it", "'is' belongs to no flag. Put straight quotes"),
+        ("run -m M -p x \N{EM DASH}temp 0", "plain hyphens"),
+        (r"run -m M \  -p x", "the space after the backslash"),
+        ("run -m M -ngl -p x", "-ngl: expected one argument"),
+        ("run -m M -p x -r User:", "-r is not supported. Use --stop."),
+        ("run -m M -p x -no-cnv", "Use --raw"),
+        ("convert M --mmproj a.png", "'a.png' belongs to no flag. Put"),
+        ("-m M -p x", "`visum run -m ...`"),
+    ],
+)
+def test_slips_of_typing_get_one_line_with_the_remedy(command, line, message):
+    done = command(*shlex.split(line))
+    assert (done.status, done.err.count("\n")) == (2, 1)
+    assert message in done.err
+
+
+def test_a_list_of_words_goes_on_after_a_flag():
+    words = shlex.split("locate cat -m M 'red car' --image a.png --json dog")
+    assert build_parser("locate").parse_args(words).phrases == ["cat", "red car", "dog"]
+
+
+def test_help_as_a_word(command):
+    assert command("help") == command("--help")
+    assert command("help", "run") == command("run", "--help")
+
+
+def test_other_spellings_of_llama_cpp():
+    assert understood("-st -dev MTL0 -p a<__image__>b") == understood("--device mps -p a<__media__>b")

@@ -1,6 +1,7 @@
 """From what a user calls a model (a path, a hub name or an Ollama name) to its opened files."""
 
 import os
+import re
 from pathlib import Path
 
 from visum.checkpoint.folder import CONFIG, Checkpoint
@@ -14,6 +15,8 @@ __all__ = ["GgufPair", "open_model"]
 
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".bin", ".pt", ".pth")
 _CHECKPOINT_SUFFIXES = (".safetensors", ".json")
+_HUB_ADDRESS = re.compile(rf"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/({HUB_NAME.pattern})", re.ASCII)
+_OLLAMA_NAME = re.compile(r"\w[\w.-]+:[\w.-]+")  # one letter would be a drive
 
 
 def open_model(
@@ -41,6 +44,10 @@ def _locate(model: str | os.PathLike[str], need_projector: bool, progress: bool)
         return find_blobs(model.removeprefix("ollama:"), need_projector=need_projector)
     explicit = model.startswith("hf:")
     match = HUB_NAME.fullmatch(model.removeprefix("hf:"))
+    if address := _HUB_ADDRESS.match(model.removeprefix("hf:")):
+        raise ModelError(f"{address.string}: this is a web address. Give the repository's name: {address[1]}")
+    if not explicit and _OLLAMA_NAME.fullmatch(model):
+        raise ModelError(f"{model}: no such file or folder. For a model that Ollama has pulled, write ollama:{model}")
     if explicit and not match:
         raise ModelError(f"{model.removeprefix('hf:')}: not a hub name. Write USER/REPO or USER/REPO:QUANT.")
     if not match or (not explicit and model.lower().endswith(_FILE_SUFFIXES)):
@@ -58,6 +65,8 @@ def _locate(model: str | os.PathLike[str], need_projector: bool, progress: bool)
 
 
 def _existing(name: str | os.PathLike[str]) -> Path:
+    if not isinstance(name, str | os.PathLike):
+        raise ModelError(f"a model's file cannot be of type {type(name).__name__}. Give its path or its name.")
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
     if not os.fspath(name) or not path.exists():
         raise ModelError(f"{os.fspath(name) or repr('')}: no such file or folder. Check the path.")

@@ -68,7 +68,12 @@ def start() -> int:
 
 def _execute(words: Sequence[str]) -> int:
     prepare_stdout()
-    arguments = build_parser(words[0] if words else "").parse_args(words)
+    if words and words[0] == "help":
+        words = [*words[1:2], "--help"]
+    parser = build_parser(words[0] if words else "")
+    if words and words[0].startswith("-") and words[0] not in ("-h", "--help", "--version"):
+        parser.exit(2, f"visum: error: a command comes before {words[0]}, as in `visum run {words[0]} ...`.\n")
+    arguments = parser.parse_args(words)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
         status = import_module(f"visum.cli.{arguments.command}").execute(arguments)

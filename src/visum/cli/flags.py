@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import visum
+from visum.cli.pictures import MEDIA_MARKER
 from visum.cli.terminal import exit_on_interrupt
 
 LONGEST_FILE = 4_000_000  # characters of a prompt, template, schema or grammar
 _RANDOM_SEED = 2**32 - 1  # llama.cpp's -1, as its logs print it
+_OLD_MARKER = "<__image__>"  # llama-mtmd-cli's, before it took audio too
 _ESCAPES = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"'": b"'", b'"': b'"', b"\\": b"\\"}
 
 
@@ -89,6 +91,7 @@ def load_model(arguments: argparse.Namespace, **settings: Any) -> "visum.Model":
 def read_prompt(arguments: argparse.Namespace) -> tuple[str | None, str | None]:
     """The prompt and the system message. As in llama.cpp, only the prompt's escapes are expanded."""
     prompt = _text(arguments.prompt)
+    prompt = prompt and prompt.replace(_OLD_MARKER, MEDIA_MARKER)
     return _expand(prompt) if prompt and arguments.escape else prompt, _text(arguments.system_prompt) or None
 
 
@@ -182,8 +185,8 @@ def _floor_at_zero(kind: Callable[[str], float]) -> Callable[[str], float]:
 
 
 def _device(name: str) -> str:
-    """llama.cpp says none and CUDA0 where PyTorch says cpu and cuda:0."""
-    return "cpu" if name == "none" else re.sub(r"^CUDA(\d+)$", r"cuda:\1", name)
+    """llama.cpp says none, MTL0 and CUDA0 where PyTorch says cpu, mps and cuda:0."""
+    return {"none": "cpu", "Metal": "mps", "MTL0": "mps"}.get(name) or re.sub(r"^CUDA(\d+)$", r"cuda:\1", name)
 
 
 def _bias(text: str) -> tuple[int, float]:

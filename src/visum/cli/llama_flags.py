@@ -1,6 +1,7 @@
 """The flags of llama.cpp that visum does not have: those that can be passed over, and those that cannot."""
 
 import os
+import re
 from collections import deque
 
 # They tune llama.cpp's speed, memory or logs, or a feature that is refused below when it is switched on.
@@ -10,7 +11,7 @@ _SWITCHES = """
     --no-host --op-offload --no-op-offload -cmoe --cpu-moe --swa-full --check-tensors --perf --no-perf -bs
     --backend-sampling -v --verbose --log-verbose --verbose-prompt --log-disable --log-prefix --no-log-prefix
     --log-timestamps --no-log-timestamps --no-log-jsonl --no-display-prompt --simple-io -cb --cont-batching
-    --no-context-shift -kvu --kv-unified
+    --no-context-shift -kvu --kv-unified -st --single-turn --show-timings --no-show-timings
 """
 _WITH_VALUE = """
     -ngl --gpu-layers --n-gpu-layers -b --batch-size -ub --ubatch-size -tb --threads-batch -C --cpu-mask -Cr
@@ -45,7 +46,11 @@ _REFUSED = {
     "-hff --hf-file": "Choose the file by its type: -hf USER/REPO:QUANT.",
     "--ple --shard": "Name a split model's first file with -m.",
     "-bf --binary-file": "Give a UTF-8 file with -f.",
-    "--log-jsonl": "Use --json.",
+    "--log-jsonl -sp --special": "Use --json.",
+    "-cnv --conversation -i --interactive -if --interactive-first": "Use `visum chat`.",
+    "-no-cnv --no-conversation": "Use --raw to skip the chat template.",
+    "-r --reverse-prompt": "Use --stop.",
+    "--context-shift": "Nothing is dropped from a full context. Raise -c.",
     "--completion-bash": "Use `visum completion bash`.",
     "-cl --cache-list": "Use `hf cache ls`.",
     "--list-devices": "Use `visum info`.",
@@ -61,7 +66,7 @@ def take_flag(flag: str, following: deque[str]) -> str | None:
     elif flag == "--offline":
         os.environ["HF_HUB_OFFLINE"] = "1"
     elif neutral or flag in (*_WITH_VALUE.split(), "-hft", "--hf-token"):
-        if not following or following[0].startswith("--"):
+        if not following or re.match(r"--|-[A-Za-z]", following[0]):
             return f"argument {flag}: expected one argument"
         value = following.popleft()
         if flag in ("-hft", "--hf-token"):

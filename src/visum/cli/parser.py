@@ -1,6 +1,7 @@
 """A subcommand's parser, which reads a command line the way llama.cpp's programs do."""
 
 import argparse
+import os
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -11,7 +12,24 @@ class CommandParser(argparse.ArgumentParser):
     """Underscores stand for hyphens, a value may begin with "-", and llama.cpp's other flags are known by name."""
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        return super().parse_known_args(list(self._normalise(args)), namespace)
+        arguments, left = super().parse_known_args(list(self._normalise(args)), namespace)
+        listed = next((action for action in self._get_positional_actions() if action.nargs in ("*", "+")), None)
+        if listed and not any(word.startswith("-") for word in left):
+            # argparse fills such a list once, and leaves over the words that follow a later flag.
+            words = [self._get_value(listed, word) for word in left]
+            setattr(arguments, listed.dest, [*getattr(arguments, listed.dest), *words])
+        elif left:
+            self.error(f"{left[0]!r} belongs to no flag. {self._advice(left[0])}")
+        return arguments, []
+
+    def _advice(self, stray: str) -> str:
+        if stray.startswith(("\N{EN DASH}", "\N{EM DASH}")):
+            return "Type a flag's dashes as plain hyphens."
+        if not stray.strip():
+            return "Remove the space after the backslash that continues a line."
+        if "--image" in self._option_string_actions and os.path.isfile(stray):  # noqa: PTH113 (pathlib's can raise)
+            return "Write --image before each picture, or use `visum batch` for an answer to each."
+        return f'Put straight quotes (") around a value with spaces, or see `{self.prog} --help`.'
 
     def _normalise(self, given: Iterable[str]) -> Iterator[str]:
         words, actions = deque(given), self._option_string_actions
