@@ -1,3 +1,6 @@
+import collections
+import io
+import itertools
 import json
 import math
 import shutil
@@ -135,3 +138,38 @@ def test_a_closed_stream_has_no_result_and_leaves_the_model_usable(model):
     with pytest.raises(visum.RequestError, match="stopped"):
         stream.result()
     assert model.ask("Hi", ignore_eos=True, max_tokens=1).output_ids == [first.token.id]
+
+
+@pytest.mark.parametrize("gather", [iter, collections.deque, lambda pictures: dict(enumerate(pictures)).values()])
+def test_images_from_any_iterable(model, gather):
+    pictures = [PICTURE, tiny.picture(60, 110, 1)]
+    wanted = model.ask("Hi", pictures, max_tokens=2).logprobs
+    assert model.ask("Hi", gather(pictures), max_tokens=2).logprobs == wanted
+    assert model.chat().ask("Hi", gather(pictures), max_tokens=2).logprobs == wanted
+
+
+def test_images_of_none(model):
+    assert model.ask("Hi", None, max_tokens=0).prompt_ids == model.ask("Hi", max_tokens=0).prompt_ids
+
+
+@pytest.mark.parametrize(
+    ("prompt", "images", "message"),
+    [
+        ("Hi", {"a.png", "b.png"}, "in order, as a list"),
+        ("Hi", itertools.repeat(PICTURE), "more pictures than the limit"),
+        ("Hi", io.BytesIO(b"x"), "an open file"),
+        ("Hi", "file:///a.png", "is a URL"),
+        pytest.param("Hi", "no/" * 1000, r"^.{300} does not exist", id="long"),
+        ([{"role": "user", "content": "Hi"}], (), r"visum\.Message\(role, content\)"),
+        (None, (), "a prompt must be a string"),
+    ],
+)
+def test_arguments_in_other_libraries_styles(model, prompt, images, message):
+    for asker in (model, model.chat()):
+        with pytest.raises(visum.Error, match=message):
+            asker.ask(prompt, images)
+
+
+def test_a_templates_path_is_not_its_source(tmp_path):
+    with pytest.raises(visum.RequestError, match="a Jinja file's text"):
+        visum.load(tiny.checkpoint("lfm2-vl"), chat_template=tmp_path / "chat.jinja")

@@ -2,12 +2,12 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Unpack
 
 from visum.api.stream import Progress, Stream
 from visum.engine.caches import Caches
-from visum.engine.messages import Content, Message, as_list
+from visum.engine.messages import Content, Images, Message, as_list, check_content
 from visum.engine.options import Options
 from visum.engine.results import Answer
 from visum.media.images import ImageSource, read_image
@@ -27,7 +27,7 @@ class Conversation:
     def ask(
         self,
         prompt: Content,
-        images: ImageSource | Sequence[ImageSource] = (),
+        images: Images = (),
         *,
         progress: Progress | None = None,
         **options: Unpack[Options],
@@ -37,12 +37,12 @@ class Conversation:
     def stream(
         self,
         prompt: Content,
-        images: ImageSource | Sequence[ImageSource] = (),
+        images: Images = (),
         *,
         progress: Progress | None = None,
         **options: Unpack[Options],
     ) -> Stream:
-        parts = [part if isinstance(part, str) else _kept(part) for part in as_list(prompt)]
+        parts = [part if isinstance(part, str) else _kept(part) for part in check_content(prompt)]
         turn = Message("user", [*map(_kept, as_list(images)), *parts])
         messages = self.messages  # not the list that a later `clear` begins
 

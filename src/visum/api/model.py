@@ -9,7 +9,7 @@ from visum.api.grounding import Findings, read_findings, task_prompt
 from visum.api.stream import Progress, Stream
 from visum.backends import Backends
 from visum.engine.caches import Caches
-from visum.engine.messages import Prompt, as_list, render, spaces_answers
+from visum.engine.messages import Images, Prompt, as_list, render, spaces_answers
 from visum.engine.options import Options, check_options, with_sampling_defaults
 from visum.engine.prompt import prepare
 from visum.engine.request import Request
@@ -56,7 +56,7 @@ class Model:
     def ask(
         self,
         prompt: Prompt,
-        images: ImageSource | Sequence[ImageSource] = (),
+        images: Images = (),
         *,
         system: str | None = None,
         raw: bool = False,
@@ -73,7 +73,7 @@ class Model:
     def stream(
         self,
         prompt: Prompt,
-        images: ImageSource | Sequence[ImageSource] = (),
+        images: Images = (),
         *,
         system: str | None = None,
         raw: bool = False,

@@ -1,6 +1,6 @@
 """What a prompt is made of, and its text once the chat template has run."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Literal, TypeAlias
@@ -11,9 +11,11 @@ from visum.families.templates import NAMED_TEMPLATES
 from visum.media.images import ImageSource
 from visum.text.template import ChatTemplate
 
+Images: TypeAlias = ImageSource | Iterable[ImageSource] | None
 Content: TypeAlias = str | Sequence[ImageSource]  # in a list, a string is text, so a picture's path must be a Path
 LONGEST_TEXT = 4_000_000  # characters in a prompt
 MOST_IMAGES = 256
+_ONE_PICTURE = (str, bytes, bytearray, memoryview)  # though they can be iterated, like arrays and open files
 _ROLES = ("system", "user", "assistant")
 
 
@@ -28,14 +30,33 @@ class Message:
 Prompt: TypeAlias = Content | Sequence[Message]
 
 
-def as_list(images: ImageSource | Iterable[ImageSource]) -> list[ImageSource]:
-    if isinstance(images, Iterator) and not hasattr(images, "read"):  # `read_pages`, say, but not an open file
-        return list(islice(images, MOST_IMAGES + 1))
-    return list(images) if isinstance(images, list | tuple) else [images]  # type: ignore[list-item]
+def as_list(images: Images) -> list[ImageSource]:
+    """One picture, none, or any number in order. An endless supply is cut where it is already too many."""
+    if images is None:
+        return []
+    if isinstance(images, set | frozenset | Mapping):
+        raise RequestError(f"images is a {type(images).__name__}. Give the pictures in order, as a list.")
+    if isinstance(images, _ONE_PICTURE) or hasattr(images, "read") or hasattr(images, "shape"):
+        return [images]  # type: ignore[list-item]
+    return list(islice(images, MOST_IMAGES + 1)) if isinstance(images, Iterable) else [images]
+
+
+def check_content(content: Any) -> Sequence[ImageSource]:
+    """A turn's texts and pictures."""
+    if not isinstance(content, str | list | tuple):
+        raise RequestError(f"a prompt must be a string or a list of texts and pictures, not {type(content).__name__}.")
+    if any(isinstance(part, Mapping | Message) for part in ([] if isinstance(content, str) else content)):
+        raise RequestError(
+            "a turn holds only texts and pictures, not dicts or Messages. "
+            "For several turns, give model.ask a list of visum.Message(role, content)."
+        )
+    return [content] if isinstance(content, str) else content
 
 
 def choose_template(family: Family, choice: str | None) -> ChatTemplate:
     """`choice` is a name, as llama.cpp has them, or Jinja source."""
+    if not isinstance(choice, str | None):
+        raise RequestError(f"chat_template is of type {type(choice).__name__}. Give a name, or a Jinja file's text.")
     if choice is None or choice in family.template_names:
         return family.template
     if choice in NAMED_TEMPLATES or "{%" in choice or "{{" in choice:
@@ -93,10 +114,7 @@ def _separate(
     turns: list[tuple[str, list[Part]]] = []
     pictures: list[ImageSource] = []
     for index, message in enumerate(messages):
-        if not isinstance(message.content, str | list | tuple):
-            kind = type(message.content).__name__
-            raise RequestError(f"a prompt must be a string or a list of texts and pictures, not {kind}.")
-        content = [message.content] if isinstance(message.content, str) else message.content
+        content = check_content(message.content)
         parts: list[Part] = []
         if index == last_user:
             pictures += images

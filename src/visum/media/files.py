@@ -42,6 +42,8 @@ def open_file(source: FileSource, name: str) -> BinaryIO:
         stream = _open_path(source, name)
     elif isinstance(source, bytes | bytearray | memoryview):
         stream = io.BytesIO(source if isinstance(source, bytes) else bytes(source))
+    elif hasattr(source, "read"):
+        raise ImageError(f"{name} is an open file. Give its path, or the bytes from its read().")
     else:
         raise ImageError(
             f"{name} is of type {type(source).__name__}. "
@@ -75,7 +77,7 @@ def detect_format(stream: BinaryIO, name: str) -> str:
 
 
 def _open_path(path: str | os.PathLike[str], name: str) -> BinaryIO:
-    if isinstance(path, str) and re.match(r"https?://|data:[\w/+.-]*[;,]", path):
+    if isinstance(path, str) and re.match(r"https?://|file://|data:[\w/+.-]*[;,]", path):
         raise ImageError(f"{name[:100]} is a URL, not a file. Save the picture, then give its path or its bytes.")
     try:
         stream = Path(path).open("rb")  # noqa: SIM115
@@ -84,7 +86,7 @@ def _open_path(path: str | os.PathLike[str], name: str) -> BinaryIO:
         with stream:
             return _drain(stream)
     except FileNotFoundError:
-        raise ImageError(f"{name} does not exist. Check the path.") from None
+        raise ImageError(f"{name[:300]} does not exist. Check the path.") from None
     except IsADirectoryError:
         raise ImageError(f"{name} is a folder. Name a file in it, or use `visum batch` for the whole folder.") from None
     except PermissionError:
