@@ -182,6 +182,11 @@ def test_other_settings_are_refused_before_the_model_loads(capsys, request):
         ({}, ["--csv", "out.jsonl"], "where the results"),
         ({}, ["--csv", "nowhere/table.csv"], "does not exist"),
         ({}, ["-o", "in"], "is a folder"),
+        ({}, ["-o", "-"], "standard output"),
+        ({}, ["--csv", "/dev/stdout"], "standard output"),
+        ({}, ["-o", "table.CSV"], "-o holds JSON Lines"),
+        ({}, ["--csv", "table.xlsx"], "comma-separated"),
+        ({}, ["in/*.{png,jpg}"], "Braces are not expanded"),
         ({}, ["-o", "in/000.png"], "cannot continue it"),
         ({}, ["missing.png"], "no such file"),
         ({}, ["--pages", "0"], "no page 0"),
@@ -261,4 +266,42 @@ def test_locating_gives_what_model_locate_gives():
         assert (line["text"], line["width"], line["height"]) == (findings.answer.text, *findings.size)
         assert line["objects"] == [finding.as_json() for finding in findings]
     coco = json.loads(Path("coco.json").read_text())
-    assert sorted(image["file_name"] for image in coco["images"]) == [line["file"] for line in read()]
+    assert [image["file_name"] for image in coco["images"]] == [line["file"] for line in read()]
+    assert [(kind["id"], kind["name"]) for kind in coco["categories"][:2]] == [(1, "cat"), (2, "dog")]
+
+
+def test_a_table_is_in_reading_order_whatever_order_the_answers_came_in():
+    save_document("Scan 10.tif", 1)
+    save_document("scan 2.tif", 11)
+    main(words("scan 2.tif", "--pages", "10-"))
+    assert main(words("Scan 10.tif", "scan 2.tif", "--csv", "out.csv")) == 0
+    with Path("out.csv").open(encoding="utf-8-sig", newline="") as file:
+        places = [(row["file"], int(row["page"])) for row in csv.DictReader(file)]
+    assert places == [*(("scan 2.tif", page) for page in range(1, 12)), ("Scan 10.tif", 1)]
+
+
+def test_a_list_can_be_piped_in():
+    save_pictures("in", 3)
+    process = start(words("--files-from", "-"), stdin=subprocess.PIPE)
+    process.communicate("in/002.png\r\n\nin/000.png", timeout=PATIENCE)
+    assert [(line["file"], "text" in line) for line in read()] == [("in/000.png", True), ("in/002.png", True)]
+
+
+def test_the_limit_may_rise_while_every_answer_has_ended_by_itself(capsys):
+    save_pictures("in", 2)
+    job = words("-j", json.dumps(SCHEMA))
+    assert main([*job, "-n", "3", "in"]) == 1
+    assert all(line["error"].endswith("3 tokens. Raise -n.") for line in read())
+    assert main([*job, "-n", "80", "in/000.png"]) == 0
+    assert main([*job, "-n", "90", "in"]) == 0
+    assert main([*job, "-n", "90", "-o", "fresh.jsonl", "in"]) == 0
+    assert read() == read("fresh.jsonl")
+    assert main([*job, "-n", "80", "in"]) == 1
+    assert "other settings (max_tokens)" in capsys.readouterr().err
+
+
+def test_the_limit_may_not_rise_once_it_has_cut_an_answer(capsys):
+    save_pictures("in", 1)
+    main(words("in", "--ignore-eos"))
+    assert main(words("in", "--ignore-eos", "-n", "7")) == 1
+    assert "other settings (max_tokens)" in capsys.readouterr().err

@@ -133,6 +133,20 @@ def test_located_objects_as_rows_and_as_coco():
     ]
 
 
+def test_coco_ids_follow_the_phrases_and_not_what_is_found_first():
+    export_coco(file := io.StringIO(), LOCATED, ["dog", " cat", "dog"])
+    coco = json.loads(file.getvalue())
+    assert [(kind["id"], kind["name"]) for kind in coco["categories"]] == [(1, "dog"), (2, "cat"), (3, "-x")]
+    assert [found["category_id"] for found in coco["annotations"]] == [2, 3]
+
+
+def test_the_summary_tells_a_malformed_answer_from_an_empty_picture():
+    tally = Tally(2, print, lambda: 0)
+    tally.count(LOCATED[1])
+    tally.count(LOCATED[2] | {"skipped": ["<box><1></box>"]})
+    assert tally.summary(0, 0) == "2 answered, 0 failed, 1 partly malformed (see skipped), in 0:00:00."
+
+
 def test_a_log_gets_the_rate_and_the_time_left():
     notes, now = [], 0
     tally = Tally(1002, notes.append, lambda: now)

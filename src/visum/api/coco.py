@@ -10,10 +10,17 @@ _UNLABELLED = "object"
 _VISIBLE = 2  # a keypoint's third value
 
 
-def write_coco(file: TextIO, pictures: Iterable[tuple[str, tuple[int, int], Iterable[Finding]]]) -> None:
-    """`pictures` gives each one's name, size and findings. Annotations are written as they come, and so go first."""
+def write_coco(
+    file: TextIO, pictures: Iterable[tuple[str, tuple[int, int], Iterable[Finding]]], labels: Iterable[str] = ()
+) -> None:
+    """`pictures` gives each one's name, size and findings. Annotations are written as they come, and so go first.
+
+    `labels` are the first categories, found or not, so that data sets made with the same labels share their ids.
+    """
     images: list[dict[str, Any]] = []
     categories: dict[str, dict[str, Any]] = {}
+    for label in labels:
+        categories.setdefault(label, {"id": len(categories) + 1, "name": label})
     count = 0
     file.write('{"info": {}, "licenses": [], "annotations": [')
     for name, (width, height), findings in pictures:

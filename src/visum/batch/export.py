@@ -15,6 +15,20 @@ _NUMBER = re.compile(r"-[0-9.,]*[0-9]([eE][-+]?[0-9]+)?")
 # The full-width signs start a formula in East Asian editions of Excel.
 _FORMULA = re.compile(r"[\t\r]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
 _OWN_COLUMNS = ("file", "page", "error")
+_DIGITS = 20
+
+
+class InOrder:
+    """Lines by file name, with 2 before 10, and then by page. They wait on disk, and can be read many times."""
+
+    def __init__(self, lines: Iterable[Line]) -> None:
+        self._lines = DiskSet()
+        for line in lines:
+            name = re.sub("[0-9]+", lambda digits: digits[0].zfill(_DIGITS), line["file"].casefold())
+            self._lines.add((name, line["path"], str(line["page"] or 0).zfill(_DIGITS), line))
+
+    def __iter__(self) -> Iterator[Line]:
+        return (line for *_, line in self._lines.sorted())
 
 
 def export_csv(file: TextIO, job: Job, lines: Iterable[Line]) -> None:
@@ -34,7 +48,7 @@ def export_csv(file: TextIO, job: Job, lines: Iterable[Line]) -> None:
             table.writerow(map(_cell, [line["file"], line["page"], *map(row.get, names), line.get("error")]))
 
 
-def export_coco(file: TextIO, lines: Iterable[Line]) -> None:
+def export_coco(file: TextIO, lines: Iterable[Line], phrases: Iterable[str] = ()) -> None:
     """`lines` is read twice. A page of a document is named as a viewer would open it: scan.pdf#page=2."""
     documents = DiskSet()
     for line in lines:
@@ -47,7 +61,7 @@ def export_coco(file: TextIO, lines: Iterable[Line]) -> None:
         findings = [Finding(found["label"], found.get("box"), found.get("point")) for found in line["objects"]]
         return name, (line["width"], line["height"]), findings
 
-    write_coco(file, (picture(line) for line in lines if "text" in line))
+    write_coco(file, (picture(line) for line in lines if "text" in line), map(str.strip, phrases))
 
 
 def _text_rows(line: Line) -> Iterator[dict[str, Any]]:

@@ -14,6 +14,7 @@ from visum.media.pages import Document, PageRanges, parse_pages
 
 LONGEST_LIST_LINE = 32_768
 
+_STDIN = 0
 _PICTURE_SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|png|webp|gif|bmp|tiff?|avif|hei[cf]|hif|jp2|j2k|p[bgpn]m|pdf)", re.I)
 # Archives and mail can look like a PDF, camera raw files like a TIFF, and plain text like a PNM.
 _WEAK_SIGNATURES = ("PDF", "TIFF", "PNM")
@@ -54,7 +55,9 @@ class Inputs:
             matches.add(match)
         if not matches:
             cause = "no such file or folder" + (", and nothing matches it" if _WILDCARD.search(name) else "")
-            raise RequestError(f"{name or repr('')}: {cause}. Check the path.")
+            braces = re.search(r"\{.*,.*\}", name)
+            remedy = "Braces are not expanded, so give a pattern for each choice." if braces else "Check the path."
+            raise RequestError(f"{name or repr('')}: {cause}. {remedy}")
         for match in matches.sorted():
             self._names.add((match, False))
 
@@ -163,7 +166,8 @@ def _expand(pattern: str) -> Iterator[str]:
 
 def _read_list(listing: Path) -> Iterator[str]:
     try:
-        with listing.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        source = _STDIN if str(listing) == "-" else listing
+        with open(source, encoding="utf-8-sig", errors="surrogateescape", closefd=source != _STDIN) as file:
             for number, line in enumerate(iter(lambda: file.readline(LONGEST_LIST_LINE), ""), 1):
                 if "\0" in line or len(line) == LONGEST_LIST_LINE:
                     raise RequestError(f"{listing}, line {number}: this is not a path. Save the list as UTF-8 text.")

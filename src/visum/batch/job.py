@@ -71,7 +71,9 @@ class Job:
 
     def _cut_short(self, answer: Answer) -> str | None:
         if self.constrained and answer.finish_reason == "length":
-            return f"it reached the limit of {len(answer.output_ids)} tokens. Raise -n or -c, with another output file."
+            count = len(answer.output_ids)
+            remedy = "Raise -n." if count == self.options.get("max_tokens") else "Raise -c, with another output file."
+            return f"it reached the limit of {count} tokens. {remedy}"
         if self.constrained and answer.finish_reason == "loop":
             return "the model repeated itself. Bound the answer, as maxLength and maxItems do in a schema."
         if "schema" in self.options:

@@ -34,6 +34,7 @@ class Results:
         self.answered = DiskSet()  # (path, page)
         self._record: dict[str, Any] = {"format": FORMAT, "version": VERSION, "settings": {}, "exports": []}
         self._whole_bytes = 0  # of the lines before a torn one
+        self._any_cut_short = False
 
     def __enter__(self) -> Self:
         with ExitStack() as resources, writing(self._name):
@@ -53,6 +54,7 @@ class Results:
             for line in self:
                 if "text" in line:
                     self.answered.add((line["path"], line["page"]))
+                    self._any_cut_short |= line.get("finish_reason") == "length"
             self._resources = resources.pop_all()
         return self
 
@@ -77,12 +79,15 @@ class Results:
                 self._whole_bytes = file.tell()
 
     def check_settings(self, settings: Mapping[str, Any]) -> None:
-        """They may differ from the recorded ones only while there is no answer."""
+        """They may differ from the recorded ones only while there is no answer that they could have changed."""
         old = self._record["settings"]
         # Compared as text, because the order of a schema's properties is that of the answer's.
         changed = sorted(
             name for name in {*old, *settings} if json.dumps(old.get(name)) != json.dumps(settings.get(name))
         )
+        # An answer that ended by itself is the same under a higher limit, which those cut short by a schema need.
+        if 0 < old.get("max_tokens", 0) < settings.get("max_tokens", 0) and not self._any_cut_short:
+            changed.remove("max_tokens")
         if changed and self.answered:
             raise RequestError(
                 f"{self._name} holds answers that were made with other settings ({', '.join(changed)}). "
@@ -92,7 +97,7 @@ class Results:
     def begin(self, settings: Mapping[str, Any], superseded: Callable[[Line], bool]) -> None:
         """Record the settings, and drop a torn last line and the error lines that are `superseded`."""
         self.check_settings(settings)
-        if not self.answered:
+        if not self.answered or settings.get("max_tokens") != self._record["settings"].get("max_tokens"):
             self._write_record(settings=settings)
         with writing(self._name):
             if any("error" in line and superseded(line) for line in self):

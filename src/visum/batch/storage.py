@@ -53,6 +53,8 @@ def sync_folder(folder: Path) -> None:
 
 def check_target(path: Path) -> Path:
     """The file that writing to `path` would reach."""
+    if str(path) in ("-", "/dev/stdout"):
+        raise RequestError(f"{path}: a job reads its files back, so it cannot write to standard output. Name a file.")
     real = Path(os.path.realpath(path))
     with writing(path):
         if path.exists() and not path.is_file():

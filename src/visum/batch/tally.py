@@ -20,7 +20,7 @@ class Tally:
         self._total, self._note, self._clock = total, note, clock
         self._started = self._logged = clock()
         self._bar: Progress | None = None
-        self.finished = self.failed = self.cut_short = 0
+        self.finished = self.failed = self.cut_short = self.malformed = 0
 
     def __enter__(self) -> Self:
         if sys.stderr.isatty():
@@ -42,6 +42,7 @@ class Tally:
     def count(self, line: Line) -> None:
         self.finished += 1
         self.cut_short += line.get("finish_reason") in ("length", "loop")
+        self.malformed += bool(line.get("skipped"))
         if "error" in line:
             self.failed += 1
             if self.failed <= _ERRORS_SHOWN:
@@ -57,6 +58,7 @@ class Tally:
         others = {
             "done before": done_before,
             "cut short (see finish_reason)": self.cut_short,
+            "partly malformed (see skipped)": self.malformed,
             "skipped as not pictures": passed_over,
         }
         parts += [f"{count:,} {what}" for what, count in others.items() if count]

@@ -18,13 +18,15 @@ if TYPE_CHECKING:
     from visum.batch.results import Results
     from visum.batch.resume import Remaining
 
+_OTHER_TABLES = (".tsv", ".xls", ".xlsx", ".ods", ".parquet")
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s -m MODEL (-p TEXT | --locate PHRASE) -o FILE [options] PATH..."
     parser.epilog = "The same command continues an interrupted job and retries its failures."
     add = parser.add_argument_group("inputs").add_argument
     add("paths", nargs="*", metavar="PATH", help="a picture, a PDF, a folder or a quoted pattern such as '**/*.jpg'")
-    add("--files-from", type=Path, action="append", default=[], metavar="FILE", help="a list with one path a line")
+    add("--files-from", type=Path, action="append", default=[], metavar="FILE", help="one path a line; - is stdin")
     add("--pages", metavar="RANGES", help="of each PDF or multi-page TIFF, as in 1-3,7,10- (default: all)")
     add("--dpi", type=float, metavar="N", help="the resolution of PDF pages (default: 144)")
     add = parser.add_argument_group("results").add_argument
@@ -63,6 +65,7 @@ def _execute(arguments: argparse.Namespace) -> int:
     job = _job(arguments)
     parallel = check_number("--parallel", arguments.parallel, int, 1, 1024)
     load: dict[str, Any] = flags.load_settings(arguments) | {"parallel": parallel, "cache_mb": 0}
+    _check_formats(arguments)
     results = Results(arguments.output)
     exports = [path for path in (arguments.csv, arguments.coco) if path]
     inputs = _inputs(arguments, [results.path, results.record_path, results.lock_path, *exports])
@@ -86,7 +89,8 @@ def _execute(arguments: argparse.Namespace) -> int:
                 results.write(line)
                 tally.count(line)
         note(f"{arguments.output}: {tally.summary(remaining.done, inputs.passed_over)}")
-        _export(arguments, job, results)
+        if exports:
+            _export(arguments, job, results)
     return 1 if tally.failed else 0
 
 
@@ -113,6 +117,16 @@ def _job(arguments: argparse.Namespace) -> "Job":
     if len(after) > 1:
         raise visum.RequestError(f"the prompt has {len(after)} markers, and each answer has one picture. Keep one.")
     return Job((before, None, *after) if after else (None, before), options, system, raw, dpi=dpi)
+
+
+def _check_formats(arguments: argparse.Namespace) -> None:
+    """A spreadsheet goes by a file's extension, and cannot open one that holds something else."""
+    if arguments.output.suffix.lower() in (".csv", *_OTHER_TABLES):
+        raise visum.RequestError(
+            f"{arguments.output}: -o holds JSON Lines. For a table, give -o NAME.jsonl and --csv NAME.csv."
+        )
+    if arguments.csv and arguments.csv.suffix.lower() in _OTHER_TABLES:
+        raise visum.RequestError(f"{arguments.csv}: --csv writes comma-separated text. End the name with .csv.")
 
 
 def _inputs(arguments: argparse.Namespace, outputs: list[Path]) -> "Inputs":
@@ -143,11 +157,12 @@ def _answers(
 
 
 def _export(arguments: argparse.Namespace, job: "Job", results: "Results") -> None:
-    from visum.batch.export import export_coco, export_csv
+    from visum.batch.export import InOrder, export_coco, export_csv
 
+    lines = InOrder(results)
     if arguments.csv:
         with results.exporting(arguments.csv) as file:
-            export_csv(file, job, results)
+            export_csv(file, job, lines)
     if arguments.coco:
         with results.exporting(arguments.coco) as file:
-            export_coco(file, results)
+            export_coco(file, lines, arguments.locate)
