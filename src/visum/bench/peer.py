@@ -10,7 +10,9 @@ from typing import Any
 from visum.bench.processes import Timed, run_timed
 from visum.bench.stages import DECODED_TOKENS, FILLER, QUESTION
 from visum.checkpoint.pairing import GgufPair
-from visum.errors import RequestError
+from visum.errors import BackendError, RequestError
+
+_CONTEXT = 4096  # llama.cpp allocates all of its context at the start, so the trained length would slow it
 
 
 def find_programs(folder: Path) -> tuple[str, str]:
@@ -21,11 +23,17 @@ def find_programs(folder: Path) -> tuple[str, str]:
 
 
 def race(
-    programs: tuple[str, str], pair: GgufPair, image: Path, threads: int, rounds: int, own_flags: Sequence[str]
+    programs: tuple[str, str],
+    pair: GgufPair,
+    image: Path,
+    threads: int,
+    context: int | None,
+    rounds: int,
+    own_flags: Sequence[str],
 ) -> dict[str, Any]:
     """The first token counts the whole process. llama.cpp gets the better of its two attention settings."""
     cli, bench = programs
-    files = ["-m", pair.text.path, "--mmproj", pair.mmproj.path, "-t", threads, "-c", 4096, "--temp", 0]
+    files = ["-m", pair.text.path, "--mmproj", pair.mmproj.path, "-t", threads, "-c", context or _CONTEXT, "--temp", 0]
     question = ["--image", image, "-p", QUESTION, "-n", 1]
     visum = [sys.executable, "-m", "visum", "run", "--json", *files, *own_flags]
     decoding = ["-m", pair.text.path, "-t", threads, "-p", 0, "-n", DECODED_TOKENS, "-d", 256, "-r", 1, "-fa", "0,1"]
@@ -37,7 +45,7 @@ def race(
         theirs += [run_timed([cli, *files, *question, "--jinja", "--no-warmup", "-fa", fa]) for fa in ("on", "off")]
         reply = json.loads(run_timed([*visum, "-p", FILLER, "-n", DECODED_TOKENS + 1, "--ignore-eos"]).output)
         our_rates.append(1000 * DECODED_TOKENS / reply["timings"]["decode_ms"])
-        their_rates += [row["avg_ts"] for row in json.loads(run_timed([bench, *decoding, "-o", "json"]).output)]
+        their_rates += _read_rates(bench, run_timed([bench, *decoding, "-o", "json"]).output)
 
     def side(runs: list[Timed], rates: list[float]) -> dict[str, float]:
         return {"first_token_s": min(runs).seconds, "peak_mb": min(runs).peak_mb, "tokens_per_second": max(rates)}
@@ -48,3 +56,13 @@ def race(
         "first_token_ratio": min(theirs).seconds / min(ours).seconds,
         "decode_ratio": max(our_rates) / max(their_rates),
     }
+
+
+def _read_rates(bench: str, output: str) -> list[float]:
+    try:
+        rates = [float(row["avg_ts"]) for row in json.loads(output)]
+    except (ValueError, TypeError, KeyError):
+        rates = []
+    if not rates:
+        raise BackendError(f"{bench} printed no avg_ts in JSON, but {output[:100]!r}. Use a recent build of llama.cpp.")
+    return rates

@@ -28,13 +28,18 @@ def run_timed(command: Sequence[object]) -> Timed:
     with tempfile.TemporaryFile() as errors:
         started = time.perf_counter()
         words = [str(word) for word in command]
-        with subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors) as process:
+        try:
+            process = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors)
+        except OSError as error:
+            raise BackendError(f"{words[0]} cannot start ({error.strerror}). Use a build for this machine.") from error
+        with process:
             output = process.stdout.read() if process.stdout else b""
             _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - started
         if status:
             errors.seek(0)
-            raise BackendError(f"{words[0]} failed: {errors.read().decode(errors='replace').strip()[-300:]}")
+            said = errors.read().decode(errors="replace").strip()[-300:]
+            raise BackendError(f"{words[0]} failed with status {os.waitstatus_to_exitcode(status)}: {said}")
     return Timed(seconds, usage.ru_maxrss * _RSS_UNIT / 2**20, output.decode(errors="replace"))
 
 

@@ -10,6 +10,7 @@ from visum.backends.cpu import abi
 from visum.backends.cpu.executable import CpuExecutable
 from visum.bench.work import Profile
 from visum.engine.frames import WINDOW
+from visum.errors import RequestError
 from visum.layers.decoder import Decoder, Feed
 from visum.ops.backend import complete
 from visum.ops.tensor import Bytes
@@ -29,11 +30,18 @@ def measure(model: Model, picture: Bytes, rounds: int, image_max_tokens: int | N
     def decode() -> Any:
         return model.stream(FILLER, max_tokens=DECODED_TOKENS + 1, temperature=0, ignore_eos=True, decode="slow")
 
+    def decode_ms() -> float:
+        answer = decode().result()
+        if len(answer.output_ids) <= DECODED_TOKENS:
+            needed = len(answer.prompt_ids) + DECODED_TOKENS + 1
+            raise RequestError(f"timing {DECODED_TOKENS} decoded tokens needs a context of {needed}. Raise -c.")
+        return float(answer.timings["decode_ms"])
+
     answers = [first_token() for _ in range(rounds)]
     ms = {
         stage: min(a.timings[f"{stage}_ms"] for a in answers) for stage in ("load", "preprocess", "encode", "prefill")
     }
-    ms["decode"] = min(decode().result().timings["decode_ms"] for _ in range(rounds))
+    ms["decode"] = min(decode_ms() for _ in range(rounds))
     report: dict[str, Any] = {
         "image_tokens": answers[0].image_tokens,
         "prompt_tokens": len(answers[0].prompt_ids),

@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from visum.cli.flags import add_model_flags, load_model, load_settings
+from visum.cli.terminal import note
 from visum.errors import RequestError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
-    parser.add_argument("--image", type=Path, help="the picture to encode (default: 640x480 of noise)")
+    parser.add_argument(
+        "--image", type=Path, metavar="FILE", help="a picture, or a PDF's first page (default: 640x480 noise)"
+    )
     parser.add_argument("--image-max-tokens", type=int, metavar="N", help="the most tokens that the picture may take")
     parser.add_argument("--rounds", type=int, default=3, metavar="N", help="the best of N counts (default: 3)")
     parser.add_argument("--llama", type=Path, metavar="DIR", help="race the llama-mtmd-cli and llama-bench in DIR")
@@ -25,11 +28,16 @@ def execute(arguments: argparse.Namespace) -> None:
     from visum.backends.cpu.threads import usable_cpus
     from visum.bench import processes, stages
     from visum.engine.options import check_number
-    from visum.media.images import read_image
+    from visum.media.pages import Document
 
     rounds = check_number("--rounds", arguments.rounds, int, 1, 1000)
-    noise = np.random.default_rng(0).integers(0, 256, (480, 640, 3), np.uint8)
-    picture = read_image(arguments.image or noise)
+    if arguments.image:
+        with Document(arguments.image) as document:
+            if arguments.llama and document.paged:
+                raise RequestError(f"{arguments.image} has pages, which llama.cpp cannot read. Race on a PNG or JPEG.")
+            picture = document.render(1)
+    else:
+        picture = np.random.default_rng(0).integers(0, 256, (480, 640, 3), np.uint8)
     threads = load_settings(arguments)["threads"] or usable_cpus()
     # The race goes first: a child's peak memory starts from its parent's.
     race = {"race": _race(arguments, threads, rounds)} if arguments.llama else {}
@@ -38,6 +46,8 @@ def execute(arguments: argparse.Namespace) -> None:
     report |= {"precision": arguments.precision} | stages.measure(model, picture, rounds, arguments.image_max_tokens)
     report |= {"peak_mb": processes.own_peak_mb()} | race
     stages.add_ceilings(report, model)
+    if arguments.profile and "ceilings" not in report:
+        note("only the native kernels have a profile. For one, give --backend cpu.")
     if arguments.json:
         print(json.dumps(report))
     else:
@@ -48,14 +58,16 @@ def _race(arguments: argparse.Namespace, threads: int, rounds: int) -> dict[str,
     from visum.bench import peer
     from visum.checkpoint.sources import GgufPair, open_model
 
-    if not arguments.image or arguments.image_max_tokens:
+    if not arguments.image or arguments.image_max_tokens is not None:
         raise RequestError("a race needs one picture at full size for both sides. Give --image, and no token limit.")
     programs, settings = peer.find_programs(arguments.llama), load_settings(arguments)
+    if settings["chat_template"]:
+        raise RequestError("a race uses the model's own chat template on both sides. Leave out --chat-template.")
     pair = open_model(settings["model"], settings["mmproj"])
     if not isinstance(pair, GgufPair):
         raise RequestError("llama.cpp reads only GGUF. Write a pair with visum convert, and give that as -m.")
     own = [f"--{name}={settings[name]}" for name in ("precision", "backend", "device") if settings[name]]
-    return peer.race(programs, pair, arguments.image, threads, rounds, own)
+    return peer.race(programs, pair, arguments.image, threads, settings["context"], rounds, own)
 
 
 def _show(report: dict[str, Any], with_ops: bool) -> None:
@@ -68,9 +80,8 @@ def _show(report: dict[str, Any], with_ops: bool) -> None:
 
     console = Console(markup=False, highlight=False)
     backends = ", ".join(dict.fromkeys(report["backend"].values()))
-    console.print(
-        f"{report['model']}: {backends}, {report['precision']}, {report['threads']} threads of {report['cpu']}"
-    )
+    threads = f"{report['threads']} thread{'s' if report['threads'] > 1 else ''}"
+    console.print(f"{report['model']}: {backends}, {report['precision']}, {threads} of {report['cpu']}")
     table = Table("Stage", box=None)
     for heading in ("ms", "Rate", "Of the ceiling"):
         table.add_column(heading, justify="right")
