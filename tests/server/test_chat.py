@@ -177,6 +177,12 @@ def test_a_fault_in_a_stream_is_its_last_event(server, monkeypatch):
     assert json.loads(last.removeprefix("data: "))["error"] == refusal(server.chat(), 500)
 
 
+def test_a_client_of_another_protocol_is_told_what_to_use(server):
+    assert "POST to /v1/chat/completions" in refusal(server.post("/v1/responses", json={}), 404)["message"]
+    body = {"messages": [{"role": "user", "content": "Hi"}], "repetition_penalty": 1.1}
+    assert refusal(server.post(CHAT, json=body))["message"].endswith("Use repeat_penalty.")
+
+
 def test_status_routes(server):
     before = server.metric("visum_tokens_total", kind="completion")
     server.chat()

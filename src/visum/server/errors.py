@@ -52,7 +52,8 @@ def as_refusal(error: Exception) -> Refusal:
     if isinstance(error, RequestValidationError):
         return _invalid(error)
     if isinstance(error, HTTPException):
-        refusal = Refusal(error.status_code, f"{error.detail}. /openapi.json lists the routes.")
+        remedy = "To ask the model, POST to /v1/chat/completions. /openapi.json lists the routes."
+        refusal = Refusal(error.status_code, f"{error.detail}. {remedy}")
         refusal.headers = error.headers
         return refusal
     if isinstance(error, visum.RequestError):

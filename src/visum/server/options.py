@@ -12,12 +12,21 @@ from visum.server.requests import ChatRequest, Generation
 
 _RANDOM_SEEDS = (-1, 2**32 - 1)  # llama-server's
 _PLAIN_OPTIONS = [name for name in Options.__annotations__ if name in Generation.model_fields]
+_COUNTERPARTS = {  # of vLLM's fields
+    "repetition_penalty": "repeat_penalty",
+    "guided_json": "response_format",
+    "guided_grammar": "grammar",
+    "guided_regex": "grammar",
+    "guided_choice": "grammar",
+    "structured_outputs": "response_format or grammar",
+}
 
 
 def read_options(request: Generation, defaults: Options) -> Options:
     """The request's options over the server's. The server's `-n` is a limit as well as a default."""
     if name := request.unsupported():
-        raise Refusal(400, f"visum does not support {name}, which would change the answer. Leave it out.", name)
+        remedy = f"Use {_COUNTERPARTS[name]}." if name in _COUNTERPARTS else "Leave it out."
+        raise Refusal(400, f"visum does not support {name}, which would change the answer. {remedy}", name)
     given: dict[str, Any] = {name: getattr(request, name) for name in _PLAIN_OPTIONS}
     limits = request.max_tokens, request.max_completion_tokens, request.n_predict, defaults.get("max_tokens")
     given["max_tokens"] = min((limit for limit in limits if limit is not None and limit >= 0), default=None)
