@@ -128,7 +128,7 @@ class TestRace:
     def test_both_sides_get_the_same_work_and_the_peers_best_counts(self, tmp_path, picture, capsys):
         assert bench("--image", picture, "--llama", mock_llama(tmp_path), "-c", 2000, "--json") == 0
         race = json.loads(capsys.readouterr().out)["race"]
-        ours, theirs = race["visum"], race["llama.cpp"]
+        ours, theirs = race["visum"], race["llama_cpp"]
         assert theirs["tokens_per_second"] == 25
         assert race["decode_ratio"] == pytest.approx(ours["tokens_per_second"] / 25)
         assert race["first_token_ratio"] == pytest.approx(theirs["first_token_s"] / ours["first_token_s"])

@@ -100,14 +100,17 @@ class Model:
 
         The task "detect" takes one phrase or several, "ocr" none, and "one", "all", "text", "gui" and "point" one.
         """
-        if not self.locates:
-            raise RequestError(f"{self.name} is a {self.family} model and gives no boxes. Use LocateAnything.")
+        self._check_locates()
         prompt = task_prompt(task, phrases)
         pixels = read_image(image)
         answer = self._start(prompt, [pixels], None, False, progress, options, self._caches).result()
         findings = read_findings(answer.text, (pixels.shape[1], pixels.shape[0]))
         findings.answer = answer
         return findings
+
+    def _check_locates(self) -> None:
+        if not self.locates:
+            raise RequestError(f"{self.name} is a {self.family} model and gives no boxes. Use LocateAnything.")
 
     def _start(
         self,

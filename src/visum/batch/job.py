@@ -48,8 +48,8 @@ class Job:
 
     def check(self, model: Model) -> None:
         """Raise, once, what would otherwise fail every item."""
-        if self.locates and not model.locates:
-            raise RequestError(f"{model.name} is a {model.family} model and gives no boxes. Use LocateAnything.")
+        if self.locates:
+            model._check_locates()
         with suppress(ContextError):  # a picture of another shape may need fewer tokens
             self.start(model, _BLANK_PICTURE).close()
 

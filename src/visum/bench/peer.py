@@ -52,7 +52,7 @@ def race(
 
     return {
         "visum": side(ours, our_rates),
-        "llama.cpp": side(theirs, their_rates),
+        "llama_cpp": side(theirs, their_rates),
         "first_token_ratio": min(theirs).seconds / min(ours).seconds,
         "decode_ratio": max(our_rates) / max(their_rates),
     }

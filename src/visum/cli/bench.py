@@ -102,8 +102,7 @@ def _show(report: dict[str, Any], with_ops: bool) -> None:
         console.print(f"Ceilings: {', '.join(rates)}")
     if race := report.get("race"):
         table = Table("", "First token, s", "Tokens/s", "Peak MB", box=None)
-        for name in ("visum", "llama.cpp"):
-            side = race[name]
+        for name, side in (("visum", race["visum"]), ("llama.cpp", race["llama_cpp"])):
             table.add_row(
                 name, f"{side['first_token_s']:.2f}", f"{side['tokens_per_second']:.1f}", f"{side['peak_mb']:.0f}"
             )

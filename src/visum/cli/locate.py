@@ -47,7 +47,7 @@ def execute(arguments: argparse.Namespace) -> None:
     coco = _destination("--coco", arguments.coco, [".json"], image)
     annotated = _destination("--annotate", arguments.annotate, _PICTURE_FORMATS, image)
 
-    model = flags.load_model(arguments)
+    model = flags.load_model(arguments, cache_mb=0)
     with stage_progress() as progress:
         findings = model.locate(pixels, arguments.phrases, task=arguments.task, progress=progress, **options)
 
@@ -62,7 +62,7 @@ def execute(arguments: argparse.Namespace) -> None:
         from visum.api.coco import write_coco
 
         text = io.StringIO()
-        write_coco(text, [(image, findings.size, findings)])
+        write_coco(text, [(image, findings.size, findings)], map(str.strip, arguments.phrases))
         _write(coco, text.getvalue().encode())
     if annotated:
         from visum.api.annotation import annotate

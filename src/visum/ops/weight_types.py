@@ -75,7 +75,8 @@ def _q3_k(blocks: _Bytes) -> _Floats:
 
 
 def _q5_k(blocks: _Bytes) -> _Floats:
-    return _six_bit_scaled(blocks, _fields(blocks[:, 48:], 4, 32) | _fields(blocks[:, 16:48], 1, 32) << 4)
+    levels = _fields(blocks[:, 48:], 4, 32) | _fields(blocks[:, 16:48], 1, 32) << 4
+    return _six_bit_scaled(blocks, levels.astype(np.uint8))
 
 
 def _q6_k(blocks: _Bytes) -> _Floats:

@@ -58,7 +58,8 @@ class CpuExecutable(Executable):
         self.program = program
         self.lowered = Lowered(engine, program)
         self.profiler: Callable[[Call, Sequence[float]], None] | None = None  # gets each lowered op's seconds
-        self._values = (abi.Value * len(self.lowered.slots))(*((None, 0, slot.width) for slot in self.lowered.slots))
+        values = [abi.Value(width=slot.width) for slot in self.lowered.slots]
+        self._values = (abi.Value * len(values))(*values)
         self._mixers = {type(op): op for op in program.ops if isinstance(op, _ROW_MIXERS)}.values()
         self._arena = aligned(0)
         self._row_counts: dict[str, int] = {}
@@ -81,7 +82,8 @@ class CpuExecutable(Executable):
             conv = (state.conv.ctypes.data, convs[index].ctypes.data) if convs else (None, None)
             spans[index] = abi.Span(state.address, *conv, state.length, span.rows, span.window)
         views = (ctypes.c_int32 * len(call.views))(*call.views)
-        lists = map(ctypes.addressof, (self.lowered.ops, self._values, views, spans))
+        arrays: list[Any] = [self.lowered.ops, self._values, views, spans]
+        lists = map(ctypes.addressof, arrays)
         seconds = (ctypes.c_double * len(self.lowered.ops))() if self.profiler else None
         native = abi.Call(*lists, seconds and ctypes.addressof(seconds), 0, len(views), len(spans), *call.grid)
         cursor = abi.Cursor()

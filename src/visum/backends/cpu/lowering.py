@@ -52,7 +52,7 @@ class Lowered:
             self.packer.keep_all()
 
     def _lower(self, op: ops.Op) -> Iterator[abi.Op]:
-        def native(kind: int, x: ops.Value | None, second: ops.Value | None = None, **fields: Any) -> abi.Op:
+        def native(kind: int, x: ops.Value | None, second: ops.Value | None = None, /, **fields: Any) -> abi.Op:
             slots = (-1 if value is None else self.slot_of[value] for value in (op.out, x, second))
             return abi.Op(kind, *slots, **fields)
 
