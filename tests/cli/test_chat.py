@@ -32,6 +32,9 @@ def test_a_chat_on_a_terminal(terminal, model, pictures):
     enter("/clear", "empty")
     expected.clear()
     enter("Hi", answer("Hi"))
+    enter(f"'{Path.cwd()}/my scan.png' ", "to the next message")  # dragged in, with no /image
+    enter("\x1b[200~One\rTwo\x1b[201~", answer("One\nTwo", pictures[1]))  # as a terminal sends a paste
+    enter("/help", "\r/image FILE adds")  # not within an error
     enter("/exit", "\n")
     child.read()
     assert child.wait() == 0
@@ -86,5 +89,7 @@ def test_apostrophes_and_several_files(monkeypatch, tmp_path):
     Path("Jo's dog's.png").touch()
     monkeypatch.setenv("HOME", str(tmp_path))
     assert dropped_paths("Jo's dog's.png") == ["Jo's dog's.png"]
+    assert dropped_paths("a.png b.png") == ["a.png", "b.png"]
+    assert dropped_paths("a.png gone.png") == ["a.png gone.png"]
     assert dropped_paths("Jo's.png") == ["Jo's.png"]
     assert dropped_paths("'a.png' '~/b.png'") == ["a.png", f"{tmp_path}/b.png"]

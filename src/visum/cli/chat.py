@@ -52,7 +52,9 @@ class _Chat:
         """On a terminal nothing ends the chat but the user. From a pipe, the first failure does."""
         if self._interactive:
             with contextlib.suppress(ImportError):  # Windows has none, and its console edits lines itself
-                self._typed_so_far = import_module("readline").get_line_buffer
+                readline = import_module("readline")
+                readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines make one message
+                self._typed_so_far = readline.get_line_buffer
             print(_HELP, file=sys.stderr)
         while (line := self._read() if line is None else line).strip() not in ("/exit", "/quit"):
             try:
@@ -85,6 +87,8 @@ class _Chat:
             return "/exit"
 
     def _obey(self, conversation: "visum.Conversation", line: str) -> None:
+        if self._interactive and _only_dropped_files(line):
+            line = f"/image {line}"
         command, _, rest = line.partition(" ")
         if command == "/image":
             names = dropped_paths(rest.strip())
@@ -94,6 +98,8 @@ class _Chat:
             conversation.clear()
             self._files = []
             print("The chat is empty.", file=sys.stderr)
+        elif line == "/help":
+            print(_HELP, file=sys.stderr)
         elif command.startswith("/") and command[1:].isalpha():
             raise visum.RequestError(f"{line} is not a command. {_HELP}")
         elif line:
@@ -103,6 +109,11 @@ class _Chat:
             explain_ending(answer, self._arguments)
 
 
+def _only_dropped_files(line: str) -> bool:
+    """Sent as text, a picture's path would get an answer that is made up."""
+    return line.lstrip("'\"").startswith(("/", "file://")) and all(map(os.path.isfile, dropped_paths(line)))
+
+
 def dropped_paths(text: str) -> list[str]:
     """A path as typed, or several as a terminal writes them for dragged files: quoted, escaped or as file URLs."""
     if not text:
@@ -110,6 +121,8 @@ def dropped_paths(text: str) -> list[str]:
     names = [text]
     if not os.path.exists(os.path.expanduser(text)):  # noqa: PTH110, PTH111 (pathlib's can raise)
         with contextlib.suppress(ValueError):  # an apostrophe in a name
-            names = shlex.split(text) if re.search(r"""["'\\]|^file://| /""", text) else names
+            words = shlex.split(text)
+            if re.search(r"""["'\\]|^file://| /""", text) or all(map(os.path.isfile, words)):
+                names = words
     names = [unquote(name.removeprefix("file://")) if name.startswith("file://") else name for name in names]
     return list(file_names(names))
