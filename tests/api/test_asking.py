@@ -173,3 +173,10 @@ def test_arguments_in_other_libraries_styles(model, prompt, images, message):
 def test_a_templates_path_is_not_its_source(tmp_path):
     with pytest.raises(visum.RequestError, match="a Jinja file's text"):
         visum.load(tiny.checkpoint("lfm2-vl"), chat_template=tmp_path / "chat.jinja")
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_template_inside_json_is_not_rendered_with_its_wrapping(indent):
+    wrapped = json.dumps({"chat_template": "{{ messages[0].content }}"}, indent=indent)
+    with pytest.raises(visum.RequestError, match="is JSON, not Jinja"):
+        visum.load(tiny.checkpoint("lfm2-vl"), chat_template=wrapped)

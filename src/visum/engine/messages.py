@@ -1,5 +1,6 @@
 """What a prompt is made of, and its text once the chat template has run."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -59,10 +60,15 @@ def choose_template(family: Family, choice: str | None) -> ChatTemplate:
         raise RequestError(f"chat_template is of type {type(choice).__name__}. Give a name, or a Jinja file's text.")
     if choice is None or choice in family.template_names:
         return family.template
+    if re.match(r'\s*\{\s*"', choice):  # as Jinja it would render, with the JSON around the prompt
+        raise RequestError('the chat template is JSON, not Jinja source. Give only the value of its "chat_template".')
     if choice in NAMED_TEMPLATES or "{%" in choice or "{{" in choice:
         return ChatTemplate(NAMED_TEMPLATES.get(choice, choice), "--chat-template")
     names = ", ".join(sorted({*NAMED_TEMPLATES, *family.template_names}))
-    raise RequestError(f"the chat template {choice!r} is unsupported for {family.name}. Use {names} or Jinja source.")
+    raise RequestError(
+        f"the chat template {choice[:100]!r} is unsupported for {family.name}. "
+        f"Use {names} or Jinja source; for a file, use --chat-template-file."
+    )
 
 
 def spaces_answers(family: Family, template: ChatTemplate) -> bool:

@@ -18,6 +18,8 @@ ImageSource = FileSource | Image.Image | NDArray[Any]
 # Pillow's GIF reader applies its own limit of 89 megapixels while it parses the header.
 MAX_GIF_PIXELS = 80_000_000
 
+_READ_PAGES = "Turn them into pictures with visum.read_pages, or use `visum batch`."
+
 # Used directly: Image.open applies Pillow's process-wide size limit, and may import every plugin.
 _READERS = {
     "JPEG": ("PIL.JpegImagePlugin", "JpegImageFile"),
@@ -55,13 +57,13 @@ def read_stream(stream: BinaryIO, name: str) -> Pixels:
     """Like read_image, for a file that is already open."""
     file_format = detect_format(stream, name)
     if file_format == "PDF":
-        raise ImageError(f"{name} is a PDF, which has pages. Turn them into pictures with visum.read_pages.")
+        raise ImageError(f"{name} is a PDF, which has pages. {_READ_PAGES}")
     if file_format == "TIFF":
         from visum.media.tiff import TiffPages
 
         pages = TiffPages(stream, name)
         if pages.count > 1:
-            raise ImageError(f"{name} is a TIFF of {pages.count} pages. Turn them into pictures with visum.read_pages.")
+            raise ImageError(f"{name} is a TIFF of {pages.count} pages. {_READ_PAGES}")
         return pages.read(0, name)
 
     module, reader = _READERS[file_format]
