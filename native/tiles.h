@@ -74,7 +74,7 @@ template <class Dot, int ROWS, int COUNT, class Line>
 INLINE void multiply(typename Dot::Sum (&sums)[ROWS][COUNT], const uint8_t* rows, int64_t stride, int64_t steps,
                      const OwnProducts& own, const Line& line) {
     if constexpr (SHARES_PRODUCTS && Dot::PER_LANE == 2 && ROWS > 2) {
-        using Words = int16_t __attribute__((vector_size(4 * LANES)));
+        using Words = uint16_t __attribute__((vector_size(4 * LANES)));
         UNROLL for (int r = 0; r < ROWS; r++) {
             const uint32_t of_row = load<uint32_t>(static_cast<const uint8_t*>(own.rows) + r * own.stride);
             UNROLL for (int v = 0; v < COUNT; v++) {
