@@ -87,7 +87,9 @@ def compile_grammar(options: "Options") -> str:
         raise _refusal(str(error)) from error
     if problem := LLMatcher.validate_grammar(grammar):
         if "Unimplemented keys" in problem:
-            raise RequestError(f"the schema has unsupported keywords: {problem.partition('keys: ')[2]}. Leave them out.")
+            raise RequestError(
+                f"the schema has unsupported keywords: {problem.partition('keys: ')[2]}. Leave them out."
+            )
         raise _refusal(problem)
     return grammar
 
