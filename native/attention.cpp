@@ -185,9 +185,10 @@ class Heads {
     }
 
     void score(Scratch& scratch, const Packed& block, int keys) const {
-        product(
-            block.keys, channels_ * ENTRY, keys, block.own, scratch.queries[0], scratch.own_of_queries, size_,
-            [&](int key, int lane, Floats sums) { store(&scratch.scores[key][lane], sums * block.key_scales[key]); });
+        product(block.keys, channels_ * ENTRY, keys, block.own, scratch.queries[0], scratch.own_of_queries, size_,
+                [&scratch, scales = block.key_scales](int key, int lane, Floats sums) {
+                    store(&scratch.scores[key][lane], sums * scales[key]);
+                });
     }
 
     // Turns a block's scores into weights, and works out how the block joins what came before.
@@ -233,9 +234,9 @@ class Heads {
 
     void mix(Scratch& scratch, const Packed& block, int keys) const {
         product(block.values, VALUE_STRIDE, size_, block.own + KEY_SLOTS, scratch.weights[0], scratch.own_of_weights,
-                keys, [&](int channel, int lane, Floats sums) {
+                keys, [&scratch, scales = block.value_scales](int channel, int lane, Floats sums) {
                     float* result = &scratch.results[channel][lane];
-                    const Floats added = load(scratch.added + lane) * block.value_scales[channel];
+                    const Floats added = load(scratch.added + lane) * scales[channel];
                     store(result, fma(sums, added, load(result) * load(scratch.kept + lane)));
                 });
     }

@@ -16,12 +16,14 @@ const char* visum_instruction_sets() {
     // These also check that the system saves the wide registers. Every CPU with AVX2 and FMA has F16C.
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return "portable";
     const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-                        __builtin_cpu_supports("avx512vnni");
+                        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
     unsigned features = 0, unused;
     __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
-    if (features & 1 << 4) return avx512 ? "portable avx2 avxvnni avx512" : "portable avx2 avxvnni";
-    return avx512 ? "portable avx2 avx512" : "portable avx2";
+    const bool avx_vnni = features & 1 << 4;
+    if (avx512 && __builtin_cpu_supports("avx512vnni"))
+        return avx_vnni ? "portable avx2 avxvnni avx512bw avx512" : "portable avx2 avx512bw avx512";
+    if (avx_vnni) return "portable avx2 avxvnni";
+    return avx512 ? "portable avx2 avx512bw" : "portable avx2";
 #elif defined(__aarch64__) && defined(__linux__)
     return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? "portable neon" : "portable";
 #elif defined(__aarch64__) && defined(_WIN32)

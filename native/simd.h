@@ -24,6 +24,11 @@
 #define UNROLL_BY(count) PRAGMA(GCC unroll count)
 #endif
 #define UNROLL UNROLL_BY(32)
+#if defined(VISUM_AVX512) || defined(VISUM_AVX2) || defined(VISUM_NEON)
+#define UNROLL_STEPS UNROLL
+#else  // a portable byte product is a dozen instructions, and unrolling them is half of the whole build's time
+#define UNROLL_STEPS UNROLL_BY(1)
+#endif
 
 namespace visum {
 
@@ -38,6 +43,7 @@ constexpr int LANES = 4;
 using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
+using Pairs = uint16_t __attribute__((vector_size(4 * LANES)));  // two 16-bit words a lane
 
 template <class T = Floats>
 INLINE T load(const void* from) {

@@ -74,7 +74,6 @@ template <class Dot, int ROWS, int COUNT, class Line>
 INLINE void multiply(typename Dot::Sum (&sums)[ROWS][COUNT], const uint8_t* rows, int64_t stride, int64_t steps,
                      const OwnProducts& own, const Line& line) {
     if constexpr (SHARES_PRODUCTS && Dot::PER_LANE == 2 && ROWS > 2) {
-        using Words = uint16_t __attribute__((vector_size(4 * LANES)));
         UNROLL for (int r = 0; r < ROWS; r++) {
             const uint32_t of_row = load<uint32_t>(static_cast<const uint8_t*>(own.rows) + r * own.stride);
             UNROLL for (int v = 0; v < COUNT; v++) {
@@ -82,13 +81,13 @@ INLINE void multiply(typename Dot::Sum (&sums)[ROWS][COUNT], const uint8_t* rows
             }
         }
         for (int64_t step = 0; step < steps; step += 2) {
-            Words first[COUNT], second[COUNT];
+            Pairs first[COUNT], second[COUNT];
             UNROLL for (int v = 0; v < COUNT; v++) {
-                first[v] = Words(line(step, v)), second[v] = Words(line(step + 1, v));
+                first[v] = Pairs(line(step, v)), second[v] = Pairs(line(step + 1, v));
             }
             UNROLL for (int r = 0; r < ROWS; r++) {
                 const uint8_t* lanes = rows + r * stride + 4 * step;
-                const Words a0 = Words(splat(load<int32_t>(lanes))), a1 = Words(splat(load<int32_t>(lanes + 4)));
+                const Pairs a0 = Pairs(splat(load<int32_t>(lanes))), a1 = Pairs(splat(load<int32_t>(lanes + 4)));
                 UNROLL for (int v = 0; v < COUNT; v++) {
                     sums[r][v] = dot_words(sums[r][v], Ints(a1 + first[v]), Ints(a0 + second[v]));
                 }
@@ -191,7 +190,7 @@ INLINE void add_sub_block(Floats (&totals)[ROWS][COUNT], const uint8_t* rows, in
             }
         }
     }
-    UNROLL for (int step = 0; step < STEPS; step++) {
+    UNROLL_STEPS for (int step = 0; step < STEPS; step++) {
         Ints weights[COUNT];
         UNROLL for (int v = 0; v < COUNT; v++) {
             weights[v] = Format::levels(lines, sub * STEPS + step, output + v * LANES);

@@ -1,4 +1,4 @@
-// AVX-512 with VNNI.
+// AVX-512, with or without VNNI.
 #pragma once
 #if defined(__GNUC__) && !defined(__clang__)  // GCC 12 takes its own _mm512_undefined_* for mistakes
 #pragma GCC diagnostic ignored "-Wuninitialized"
@@ -9,7 +9,6 @@
 namespace visum {
 
 constexpr int TILE_VECTORS = 2, BYTE_TILE_ROWS = 6;
-constexpr int BYTE_BIAS = 128;  // vpdpbusd wants unsigned weights
 constexpr bool SHARES_PRODUCTS = false;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -28,20 +27,11 @@ INLINE Ints lookup(const uint8_t* table, Ints indexes) {
     return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(indexes)));
 }
 
-// Written as assembly because, given the intrinsics, GCC copies every accumulator before and after each product.
-INLINE Ints dot_words(Ints sums, Ints a, Ints b) {
-    asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
-    return sums;
-}
-
-template <int LARGEST>
-INLINE Ints dot_bytes(Ints sums, Ints weights, Ints inputs) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
-    return sums;
-}
-
-INLINE Floats byte_extent(Floats values) { return abs(values); }
-constexpr int narrow_steps(int) { return 0; }
-INLINE Ints widen_sums(Ints sums) { return sums; }
+INLINE Floats swap_neighbours(Floats values) { return _mm512_permute_ps(values, 0xb1); }
+INLINE Ints word_pair_products(Ints a, Ints b) { return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
+INLINE Ints byte_pair_products(Ints a, Ints b) { return Ints(_mm512_maddubs_epi16(__m512i(a), __m512i(b))); }
 
 }  // namespace visum
+
+#define VNNI_ENCODING ""
+#include "x86_products.h"

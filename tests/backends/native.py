@@ -16,7 +16,7 @@ every_instruction_set = pytest.mark.parametrize("isa", abi.instruction_sets())
 
 
 def rounding_of(isa, precision):
-    return replace(ROUNDING[precision], paired_inputs=isa == "avx2")
+    return replace(ROUNDING[precision], paired_inputs=isa in ("avx2", "avx512bw"))
 
 
 def every_build(test):

@@ -18,6 +18,7 @@ NEEDS = {  # as Linux names the features
     "portable": "",
     "avx2": "avx2 fma f16c",
     "avxvnni": "avx2 fma f16c avx_vnni",
+    "avx512bw": "avx2 fma f16c avx512f avx512bw avx512dq avx512vl",
     "avx512": "avx2 fma f16c avx512f avx512bw avx512dq avx512vl avx512_vnni",
     "neon": "asimddp",
 }
