@@ -9,7 +9,7 @@ import sys
 import pytest
 from checkpoint.model_files import save_checkpoint, save_projector, save_text_model
 from huggingface_hub import constants
-from huggingface_hub.utils import _http
+from huggingface_hub.utils import _http, enable_progress_bars
 
 from visum.checkpoint import hub_client
 from visum.checkpoint.hub_cache import cache_folder
@@ -66,6 +66,7 @@ def hub(tmp_path, monkeypatch):
     for name in ("HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_IMPLICIT_TOKEN", "HF_HUB_DISABLE_XET"):
         monkeypatch.setattr(constants, name, True)
     monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+    enable_progress_bars()  # `visum verify` turns them off for its whole process
     hooks = {"request": [_http.hf_request_event_hook]}
     _http.set_client_factory(lambda: http.Client(transport=http.MockTransport(fake), event_hooks=hooks))
     yield fake
