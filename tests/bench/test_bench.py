@@ -141,10 +141,17 @@ class TestRace:
         (call,) = flags_of_calls(tmp_path / "llama-bench")
         assert call.items() >= {"-m": text, "-t": "1", "-n": "128", "-d": "256"}.items()
 
+    def test_a_named_template_goes_to_the_peer_without_jinja(self, tmp_path, picture, capsys, monkeypatch):
+        monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+        assert bench("--image", picture, "--llama", mock_llama(tmp_path), "--chat-template", "chatml") == 0
+        calls = flags_of_calls(tmp_path / "llama-mtmd-cli")
+        assert [(call["--chat-template"], "--jinja" in call) for call in calls] == [("chatml", False)] * 2
+        assert "round 1 of 1" in capsys.readouterr().err
+
     @pytest.mark.parametrize(
         ("actions", "message"),
         [
-            ({"cli": "sys.exit('unknown projector')"}, "llama-mtmd-cli failed with status 1: unknown projector"),
+            ({"cli": "sys.exit('unknown projector')"}, "status 1. Its log ends with:\nunknown projector"),
             ({"bench": "print('| model | t/s |')"}, "llama-bench printed no avg_ts"),
         ],
     )
@@ -161,15 +168,19 @@ class TestRace:
         ("more", "message"),
         [
             (["--rounds", 0], "--rounds must be"),
-            (["--image-max-tokens", 0], "no token limit"),
-            (["--chat-template", "chatml"], "Leave out --chat-template"),
+            (["--image-max-tokens", 0], "--image-max-tokens must be"),
+            (["--image-max-tokens", 16], "Leave out --image-max-tokens"),
+            (["-c", 300], "needs a context of"),
             (["--llama", "nowhere"], "nowhere must hold llama-mtmd-cli"),
-            (["--image", "scan.pdf"], "scan.pdf has pages"),
+            (["--image", "scan.pdf"], "scan.pdf is a PDF file"),
+            (["--image", "photo.webp"], "Race on a PNG or JPEG"),
+            (["--image", "a,b.png"], "a path with no comma"),
         ],
     )
     def test_an_unfair_race_does_not_start(self, more, message, tmp_path, picture, capsys, monkeypatch):
         monkeypatch.chdir(tmp_path)
-        Image.fromarray(tiny.picture(50, 40)).save("scan.pdf")
+        for name in "scan.pdf", "photo.webp", "a,b.png":
+            Image.fromarray(tiny.picture(50, 40)).save(name)
         assert bench("--image", picture, "--llama", mock_llama(tmp_path), *more) == 1
         assert message in capsys.readouterr().err
         assert not list(tmp_path.glob("*.calls"))

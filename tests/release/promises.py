@@ -150,7 +150,8 @@ def bench_report(pair):
     """With stand-ins for the processes of the race, so that it needs no llama.cpp."""
 
     def run_timed(command):
-        return Timed(1.0, 1.0, json.dumps([{"avg_ts": 1}] if command[0] == "bench" else {"timings": {"decode_ms": 1}}))
+        reply = {"timings": {"decode_ms": 1}, "prompt_ids": [1], "output_ids": [1] * 129}
+        return Timed(1.0, 1.0, json.dumps([{"avg_ts": 1}] if command[0] == "bench" else reply))
 
     with mock.patch.multiple(peer, run_timed=run_timed, find_programs=lambda folder: ("cli", "bench")):
         flags = ["--backend", "cpu", "-t", 1, "--rounds", 1, "--image", "a.png", "--llama", "."]

@@ -13,6 +13,7 @@ from pathlib import Path
 from visum.errors import BackendError, RequestError
 
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+_LOG_LINES = 6
 
 
 @dataclass(frozen=True, order=True)
@@ -38,8 +39,9 @@ def run_timed(command: Sequence[object]) -> Timed:
         seconds = time.perf_counter() - started
         if status:
             errors.seek(0)
-            said = errors.read().decode(errors="replace").strip()[-300:]
-            raise BackendError(f"{words[0]} failed with status {os.waitstatus_to_exitcode(status)}: {said}")
+            said = "\n".join(errors.read().decode(errors="replace").strip().splitlines()[-_LOG_LINES:])
+            code = os.waitstatus_to_exitcode(status)
+            raise BackendError(f"{words[0]} failed with status {code}. Its log ends with:\n{said}")
     return Timed(seconds, usage.ru_maxrss * _RSS_UNIT / 2**20, output.decode(errors="replace"))
 
 

@@ -1,7 +1,7 @@
 """Timing one loaded model, stage by stage."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,16 +32,15 @@ def measure(model: Model, picture: Bytes, rounds: int, image_max_tokens: int | N
 
     def decode_ms() -> float:
         answer = decode().result()
-        if len(answer.output_ids) <= DECODED_TOKENS:
-            needed = len(answer.prompt_ids) + DECODED_TOKENS + 1
-            raise RequestError(f"timing {DECODED_TOKENS} decoded tokens needs a context of {needed}. Raise -c.")
+        check_decoded(answer.prompt_ids, answer.output_ids)
         return float(answer.timings["decode_ms"])
 
+    decoding_ms = min(decode_ms() for _ in range(rounds))  # first, so that a small context is refused at once
     answers = [first_token() for _ in range(rounds)]
     ms = {
         stage: min(a.timings[f"{stage}_ms"] for a in answers) for stage in ("load", "preprocess", "encode", "prefill")
     }
-    ms["decode"] = min(decode_ms() for _ in range(rounds))
+    ms["decode"] = decoding_ms
     report: dict[str, Any] = {
         "image_tokens": answers[0].image_tokens,
         "prompt_tokens": len(answers[0].prompt_ids),
@@ -59,6 +58,12 @@ def measure(model: Model, picture: Bytes, rounds: int, image_max_tokens: int | N
             stream.result()
         report["profiles"] = {"encode": encoding, "prefill": prefill, "decode": decoding}
     return report
+
+
+def check_decoded(prompt_ids: Sized, output_ids: Sized) -> None:
+    if len(output_ids) <= DECODED_TOKENS:
+        needed = len(prompt_ids) + DECODED_TOKENS + 1
+        raise RequestError(f"timing {DECODED_TOKENS} decoded tokens needs a context of {needed}. Raise -c.")
 
 
 def add_ceilings(report: dict[str, Any], model: Model) -> None:

@@ -2,6 +2,9 @@
 
 import argparse
 import json
+import math
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,15 +29,17 @@ def execute(arguments: argparse.Namespace) -> None:
     import numpy as np
 
     from visum.backends.cpu.threads import usable_cpus
-    from visum.bench import processes, stages
+    from visum.bench import peer, processes, stages
     from visum.engine.options import check_number
     from visum.media.pages import Document
 
     rounds = check_number("--rounds", arguments.rounds, int, 1, 1000)
+    if arguments.image_max_tokens is not None:
+        check_number("--image-max-tokens", arguments.image_max_tokens, int, 1, math.inf)
     if arguments.image:
         with Document(arguments.image) as document:
-            if arguments.llama and document.paged:
-                raise RequestError(f"{arguments.image} has pages, which llama.cpp cannot read. Race on a PNG or JPEG.")
+            if arguments.llama:
+                peer.check_picture(arguments.image, document.format)
             picture = document.render(1)
     else:
         picture = np.random.default_rng(0).integers(0, 256, (480, 640, 3), np.uint8)
@@ -42,6 +47,7 @@ def execute(arguments: argparse.Namespace) -> None:
     # The race goes first: a child's peak memory starts from its parent's.
     race = {"race": _race(arguments, threads, rounds)} if arguments.llama else {}
     model = load_model(arguments, cache_mb=0)
+    _progress("timing each stage")
     report = {"model": model.name, "cpu": processes.cpu_name(), "threads": threads, "backend": model.backend}
     report |= {"precision": arguments.precision} | stages.measure(model, picture, rounds, arguments.image_max_tokens)
     report |= {"peak_mb": processes.own_peak_mb()} | race
@@ -58,21 +64,38 @@ def _race(arguments: argparse.Namespace, threads: int, rounds: int) -> dict[str,
     from visum.bench import peer
     from visum.checkpoint.sources import GgufPair, open_model
 
-    if not arguments.image or arguments.image_max_tokens is not None:
-        raise RequestError("a race needs one picture at full size for both sides. Give --image, and no token limit.")
+    def announced() -> Iterator[int]:
+        for number in range(1, rounds + 1):
+            _progress(f"racing llama.cpp, round {number} of {rounds}")
+            yield number
+
+    if not arguments.image:
+        raise RequestError("a race needs a picture file for both sides. Give --image.")
+    if arguments.image_max_tokens is not None:
+        raise RequestError("a race reads the picture at full size on both sides. Leave out --image-max-tokens.")
     programs, settings = peer.find_programs(arguments.llama), load_settings(arguments)
-    if settings["chat_template"]:
-        raise RequestError("a race uses the model's own chat template on both sides. Leave out --chat-template.")
     pair = open_model(settings["model"], settings["mmproj"])
     if not isinstance(pair, GgufPair):
         raise RequestError("llama.cpp reads only GGUF. Write a pair with visum convert, and give that as -m.")
     own = [f"--{name}={settings[name]}" for name in ("precision", "backend", "device") if settings[name]]
-    return peer.race(programs, pair, arguments.image, threads, settings["context"], rounds, own)
+    context, template = settings["context"], settings["chat_template"]
+    return peer.race(programs, pair, arguments.image, threads, context, template, announced(), own)
+
+
+def _progress(message: str) -> None:
+    """Plain lines: an animated bar would take time from what is measured."""
+    if sys.stderr.isatty():
+        note(message)
 
 
 def _show(report: dict[str, Any], with_ops: bool) -> None:
     from rich.console import Console
-    from rich.table import Table
+    from rich.table import Column, Table
+
+    from visum.bench.stages import DECODED_TOKENS
+
+    def new_table(label: str, *numbers: str) -> Table:
+        return Table(label, *(Column(heading, justify="right") for heading in numbers), box=None)
 
     def cells(entry: dict[str, Any]) -> list[str]:
         rated = [f"{entry['rate']:.0f} {entry['unit']}", f"{entry['share_of_ceiling']:.0%}"] if "rate" in entry else []
@@ -82,9 +105,7 @@ def _show(report: dict[str, Any], with_ops: bool) -> None:
     backends = ", ".join(dict.fromkeys(report["backend"].values()))
     threads = f"{report['threads']} thread{'s' if report['threads'] > 1 else ''}"
     console.print(f"{report['model']}: {backends}, {report['precision']}, {threads} of {report['cpu']}")
-    table = Table("Stage", box=None)
-    for heading in ("ms", "Rate", "Of the ceiling"):
-        table.add_column(heading, justify="right")
+    table = new_table("Stage", "ms", *(["Rate", "Of the ceiling"] if "ceilings" in report else []))
     for stage, entry in report["stages"].items():
         table.add_row(stage, *cells(entry))
         for name, op in entry.get("ops", {}).items() if with_ops else ():
@@ -92,7 +113,7 @@ def _show(report: dict[str, Any], with_ops: bool) -> None:
     console.print(table)
     console.print(f"Prompt: {report['prompt_tokens']} tokens, {report['image_tokens']} of them the picture's")
     console.print(
-        f"Decode: {report['tokens_per_second']:.1f} tokens/s; "
+        f"Decode: {DECODED_TOKENS} tokens at {report['tokens_per_second']:.1f} a second; "
         f"a 12-row pass costs {report['window_pass_in_steps']:.2f} single steps"
     )
     if report["peak_mb"]:
@@ -101,10 +122,11 @@ def _show(report: dict[str, Any], with_ops: bool) -> None:
         rates = (f"{name} {rate:.0f} {'GB/s' if name == 'memory' else 'Gop/s'}" for name, rate in ceilings.items())
         console.print(f"Ceilings: {', '.join(rates)}")
     if race := report.get("race"):
-        table = Table("", "First token, s", "Tokens/s", "Peak MB", box=None)
+        console.print("\nThe race, in new processes. A ratio above 1 means that visum is ahead.")
+        table = new_table("", "First token, s", "Tokens/s", "Peak MB")
         for name, side in (("visum", race["visum"]), ("llama.cpp", race["llama_cpp"])):
             table.add_row(
                 name, f"{side['first_token_s']:.2f}", f"{side['tokens_per_second']:.1f}", f"{side['peak_mb']:.0f}"
             )
-        table.add_row("visum's lead", f"{race['first_token_ratio']:.2f}x", f"{race['decode_ratio']:.2f}x")
+        table.add_row("ratio", f"{race['first_token_ratio']:.2f}x", f"{race['decode_ratio']:.2f}x")
         console.print(table)

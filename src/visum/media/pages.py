@@ -90,21 +90,21 @@ class Document:
         self._draw: Callable[[int, float, str], Pixels]
         with ExitStack() as resources:
             stream = resources.enter_context(open_file(source, self.name))
-            file_format = detect_format(stream, self.name)
-            if file_format == "PDF":
+            self.format = detect_format(stream, self.name)
+            if self.format == "PDF":
                 from visum.media.pdf import PdfPages
 
                 pdf = PdfPages(stream, self.name)
                 resources.callback(pdf.close)
                 self.page_count, self._draw = pdf.count, pdf.render
-            elif file_format == "TIFF":
+            elif self.format == "TIFF":
                 from visum.media.tiff import TiffPages
 
                 tiff = TiffPages(stream, self.name)
                 self.page_count, self._draw = tiff.count, lambda index, _dpi, name: tiff.read(index, name)
             else:
                 self.page_count, self._draw = 1, lambda _index, _dpi, name: read_stream(stream, name)
-            self.paged = file_format == "PDF" or self.page_count > 1
+            self.paged = self.format == "PDF" or self.page_count > 1
             # A document that is dropped unclosed must also reach PDFium only under its lock.
             self._release = weakref.finalize(self, resources.pop_all().close)
 
