@@ -3,11 +3,14 @@
     python benchmarks/scaling.py images|prompt|patches -m MODEL [--mmproj FILE]
 
 `patches` needs a model that keeps a picture's size, which is LocateAnything. Memory is the whole process's peak.
+Arithmetic is also given as its time at the ceilings, since attention grows fastest and has the dearest number format.
 """
 
 import argparse
 import json
 import sys
+from collections import Counter
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +21,7 @@ from visum.bench.stages import FILLER, QUESTION
 from visum.bench.work import Profile
 
 
-def measure(arguments: argparse.Namespace) -> dict[str, float]:
+def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     model = visum.load(arguments.model, arguments.mmproj, backend="cpu", cache_mb=0)
     random, times = np.random.default_rng(0), arguments.times
     shapes = {"images": [(88, 1024, 3)] * times, "prompt": [], "patches": [(448, 448 * times, 3)]}[arguments.what]
@@ -29,10 +32,13 @@ def measure(arguments: argparse.Namespace) -> dict[str, float]:
         executable.profiler = Profile(executable)
         profiles.append(executable.profiler)
     answer = model.ask(FILLER * times if arguments.what == "prompt" else QUESTION, pictures, max_tokens=1)
+    operations = sum((Counter(profile.total(0).operations) for profile in profiles), Counter())
     return {
-        "Gop": sum(sum(profile.total(0).operations.values()) for profile in profiles) / 1e9,
+        "operations": operations,
+        "Gop": operations.total() / 1e9,
         "seconds": sum(answer.timings[f"{stage}_ms"] for stage in ("preprocess", "encode", "prefill")) / 1000,
         "MB": own_peak_mb() or 0,
+        "ceilings": {name: executable.engine.measure_ceiling(name) for name in operations},
     }
 
 
@@ -47,7 +53,9 @@ def main() -> None:
         print(json.dumps(measure(arguments)))
         return
     idle, usual, large = (json.loads(run_timed([sys.executable, *sys.argv, "--times", n]).output) for n in (0, 1, 10))
-    for unit in ("Gop", "seconds"):
+    for size in usual, large:
+        size["seconds at the ceilings"] = sum(n / large["ceilings"][name] for name, n in size["operations"].items())
+    for unit in ("Gop", "seconds at the ceilings", "seconds"):
         print(f"{unit}: {usual[unit]:.2f} to {large[unit]:.2f}, {large[unit] / usual[unit]:.1f} times")
     print(f"MB: {idle['MB']:.0f} with no input, {usual['MB']:.0f} at the usual size, {large['MB']:.0f} at ten times")
 
