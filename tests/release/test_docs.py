@@ -4,6 +4,7 @@ The working folder holds tiny models under the names that the examples use, so t
 """
 
 import contextlib
+import itertools
 import re
 import shlex
 import shutil
@@ -25,7 +26,7 @@ TESTED_ELSEWHERE = "docs/adding-a-model.md"  # by tests/families/test_outside.py
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 NOT_RUN = {
     r"pip install": "installs packages",
-    r"^python benchmarks/|^visum bench": "is a benchmark",
+    r"^python benchmarks/|visum bench": "is a benchmark",
     r"^tools/|^\.ci/": "runs other tests",
     r"--device (cuda|mps)": "needs a GPU",
     r"^visum serve": "takes a fixed port and never ends; tests/server/test_command.py starts it",
@@ -85,8 +86,9 @@ def example_files(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", pages_with("sh"))
 def test_shell_examples(page, example_files):
     for text, words in (command for block in blocks(page, "sh") for command in commands(block)):
-        if words[0] == "visum":
-            build_parser().parse_args(words[1:])
+        program, *arguments = itertools.dropwhile(lambda word: re.match(r"[A-Z_]+=", word), words)
+        if program == "visum":
+            build_parser().parse_args(arguments)
         if not runnable(text):
             continue
         if words[:2] == ["visum", "verify"]:
