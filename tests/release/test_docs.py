@@ -26,7 +26,7 @@ TESTED_ELSEWHERE = "docs/adding-a-model.md"  # by tests/families/test_outside.py
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 NOT_RUN = {
     r"pip install": "installs packages",
-    r"^python benchmarks/|visum bench": "is a benchmark",
+    r"^python benchmarks/|^visum bench": "is a benchmark",
     r"^tools/|^\.ci/": "runs other tests",
     r"--device (cuda|mps)": "needs a GPU",
     r"^visum serve": "takes a fixed port and never ends; tests/server/test_command.py starts it",
@@ -86,14 +86,14 @@ def example_files(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", pages_with("sh"))
 def test_shell_examples(page, example_files):
     for text, words in (command for block in blocks(page, "sh") for command in commands(block)):
-        program, *arguments = itertools.dropwhile(lambda word: re.match(r"[A-Z_]+=", word), words)
-        if program == "visum":
-            build_parser().parse_args(arguments)
-        if not runnable(text):
+        command = list(itertools.dropwhile(lambda word: re.match(r"[A-Z_]+=", word), words))
+        if command[0] == "visum":
+            build_parser().parse_args(command[1:])
+        if not runnable(shlex.join(command)):
             continue
-        if words[:2] == ["visum", "verify"]:
+        if command[:2] == ["visum", "verify"]:
             pytest.importorskip("transformers", reason="needs the verify extra")
-        if words[0] == "visum":
+        if words[0] == "visum":  # with variables set before it, it needs the shell
             assert main(words[1:]) == 0, text
         elif shutil.which(words[0]) or words[0] != "jq":
             subprocess.run(text, shell=True, check=True)
