@@ -53,6 +53,11 @@ class Model:
         self._caches = Caches(cache_bytes)
         self._load_seconds = load_seconds
 
+    @property
+    def cache_bytes(self) -> dict[str, int]:
+        """The memory held between requests, by encoded "images" and by prompt "prefixes"."""
+        return {"images": self._caches.images.nbytes, "prefixes": self._caches.prefixes.nbytes}
+
     def ask(
         self,
         prompt: Prompt,
@@ -100,7 +105,7 @@ class Model:
 
         The task "detect" takes one phrase or several, "ocr" none, and "one", "all", "text", "gui" and "point" one.
         """
-        self._check_locates()
+        self.check_locates()
         prompt = task_prompt(task, phrases)
         pixels = read_image(image)
         answer = self._start(prompt, [pixels], None, False, progress, options, self._caches).result()
@@ -108,7 +113,8 @@ class Model:
         findings.answer = answer
         return findings
 
-    def _check_locates(self) -> None:
+    def check_locates(self) -> None:
+        """Raise, with the remedy, unless the model `locates`."""
         if not self.locates:
             raise RequestError(f"{self.name} is a {self.family} model and gives no boxes. Use LocateAnything.")
 
@@ -126,6 +132,7 @@ class Model:
         started, family, vocabulary = time.perf_counter(), self._family, self._decoder.vocabulary
         options = with_sampling_defaults(check_options(given), family.generation)
         mode = choose_mode(family, options)
+        caches = caches if options.get("cache_prompt", True) else Caches(0)
         prepared = prepare(
             family,
             *render(family, self._template, prompt, images, system, raw),

@@ -49,7 +49,7 @@ class Job:
     def check(self, model: Model) -> None:
         """Raise, once, what would otherwise fail every item."""
         if self.locates:
-            model._check_locates()
+            model.check_locates()
         with suppress(ContextError):  # a picture of another shape may need fewer tokens
             self.start(model, _BLANK_PICTURE).close()
 

@@ -33,6 +33,8 @@ class Options(TypedDict, total=False):
     decode: DecodeMode | None
     schema: Mapping[str, Any] | None
     grammar: str | None
+    special: bool | None
+    cache_prompt: bool | None
 
 
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -49,7 +51,8 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "top_logprobs": (int, 0, 100),
     "image_max_tokens": (int, 1, math.inf),
 }
-_TYPES = {"ignore_eos": bool, "schema": Mapping, "grammar": str, "logit_bias": Mapping}
+_TYPES: dict[str, type] = {"schema": Mapping, "grammar": str, "logit_bias": Mapping}
+_TYPES |= dict.fromkeys(("ignore_eos", "special", "cache_prompt"), bool)
 # generation_config.json's keys, with the option that each sets and transformers' default.
 SAMPLING_KEYS: dict[str, tuple[str, float]] = {
     "temperature": ("temperature", 1.0),

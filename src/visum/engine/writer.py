@@ -23,6 +23,7 @@ class Writer:
         self._limit = room if limit is None else min(limit, room)
         self._guard = LoopGuard(room) if limit is None else None
         self._alternatives = options.get("top_logprobs") or 0
+        self._special = bool(options.get("special"))
         self._decoder = family.tokenizer.text_decoder()
         self._stops = StopScanner(options.get("stop") or ())
         self._constraint: Constraint | None = None
@@ -48,7 +49,7 @@ class Writer:
         is_end = token in family.end_tokens
         self.ids.append(token)
         hidden = is_end or (tokenizer.is_control(token) and tokenizer.piece_of(token) not in family.answer_tokens)
-        text = "" if hidden else self._stops.push(self._decoder.push(token))
+        text = "" if hidden and not self._special else self._stops.push(self._decoder.push(token))
 
         reason: FinishReason | None = None
         if self._stops.stopped or (is_end if ends is None else ends):

@@ -60,7 +60,6 @@ class Family(ABC):
     own_template: ClassVar[str]  # for files that carry none
     template_names: ClassVar[tuple[str, ...]] = ()  # what llama.cpp's --chat-template calls the family's format
     typed_tokens: ClassVar[tuple[str, ...]] = ()  # control tokens that count in a user's text
-    answer_tokens: ClassVar[frozenset[str]] = frozenset()  # control tokens that show in an answer's text
     raw_prompt_has_bos: ClassVar[bool] = True  # if the tokenizer adds one at all
     unrecorded: ClassVar[tuple[str, ...]] = ()  # what no GGUF file says, and so comes from the family
     licence: ClassVar[tuple[str, str] | None] = None  # its name and a notice, where users must be told
@@ -151,6 +150,11 @@ class Family(ABC):
         """The id that stands for an image row in `prompt_ids`."""
         token = self.tokenizer.id_of(IMAGE_MARKER)
         return self.tokenizer.size if token is None else token
+
+    @cached_property
+    def answer_tokens(self) -> frozenset[str]:
+        """The control tokens that carry meaning, and so show in an answer's text."""
+        return frozenset()
 
     @cached_property
     def box_tokens(self) -> BoxTokens | None:

@@ -115,8 +115,6 @@ class LocateAnything(Family):
         "{{ '<|im_start|>assistant\\n' if add_generation_prompt }}"
     )
     typed_tokens = ("</c>",)
-    # With its <null>s hidden, a malformed box could read as a point.
-    answer_tokens = frozenset(f"<{name}>" for name in ("box", "/box", "ref", "/ref", "/c", "null", *range(1001)))
     licence = (
         "NVIDIA License",
         "LocateAnything's weights are under the NVIDIA License: non-commercial use only (research and evaluation). "
@@ -178,6 +176,11 @@ class LocateAnything(Family):
     @cached_property
     def placeholder(self) -> int:
         return self.token("<IMG_CONTEXT>")
+
+    @cached_property
+    def answer_tokens(self) -> frozenset[str]:
+        # With its <null>s hidden, a malformed box could read as a point.
+        return frozenset(f"<{name}>" for name in ("box", "/box", "ref", "/ref", "/c", "null", *range(1001)))
 
     @cached_property
     def box_tokens(self) -> BoxTokens:

@@ -1,8 +1,10 @@
 """SmolVLM (Idefics3): SigLIP on square tiles, a pixel shuffle and Llama."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 from visum.checkpoint.folder import Checkpoint
@@ -23,6 +25,7 @@ _NAMES = SIGLIP_NAMES | LLAMA_NAMES | {"connector.modality_projection.proj": "mm
 _VISION_DEFAULTS = {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32, "num_hidden_layers": 12}
 _PROJECTOR = ProjectorConfig(("mm.model.fc",), biased=False)
 _FENCE = "<fake_token_around_image>"
+_NOT_DOCTAGS = re.compile(r"<\|.*|<(image|global-img|fake_token_around_image|end_of_utterance|row_\d+_col_\d+)>")
 _LONGEST_SIDE = 4096  # the reference's own cap
 
 
@@ -89,7 +92,7 @@ def _at_least_one(size: Size) -> Size:
 
 class SmolVlm(Family):
     name = "SmolVLM"
-    model_types = ("idefics3",)
+    model_types = ("idefics3", "smolvlm")
     projector_type = "idefics3"
     architectures = ("llama",)
     end_token = "<end_of_utterance>"
@@ -138,6 +141,14 @@ class SmolVlm(Family):
             pictures.gguf_filter(metadata, "lanczos"),
         )
         return cls(pair, text_tensors | tensors, decoder, tower, _PROJECTOR, tiling, corrections)
+
+    @cached_property
+    def answer_tokens(self) -> frozenset[str]:
+        """granite-docling and SmolDocling answer in DocTags, most of which are control tokens."""
+        controls = {token.text for token in self.tokenizer.added.values() if token.control}
+        if self.tokenizer.id_of("<doctag>") is None:
+            return frozenset()
+        return frozenset(text for text in controls if not _NOT_DOCTAGS.fullmatch(text))
 
     def mmproj_metadata(self) -> dict[str, Any]:
         return {

@@ -8,7 +8,6 @@ from typing import TypeAlias
 
 from visum.api.model import Model
 from visum.api.stream import Stream
-from visum.engine.caches import Caches
 from visum.engine.messages import Prompt
 from visum.engine.options import Options
 from visum.engine.results import Answer, Piece
@@ -43,15 +42,13 @@ class Service:
         return self.settings.alias or self.model.name
 
     def adopt(self, model: Model) -> None:
-        self.metrics.cache_bytes.labels("images").set_function(lambda: model._caches.images.nbytes)
-        self.metrics.cache_bytes.labels("prefixes").set_function(lambda: model._caches.prefixes.nbytes)
+        self.metrics.cache_bytes.labels("images").set_function(lambda: model.cache_bytes["images"])
+        self.metrics.cache_bytes.labels("prefixes").set_function(lambda: model.cache_bytes["prefixes"])
         self._model = model
 
     def open(self, prompt: Prompt, options: Options, *, cached: bool = True) -> Stream:
         with blaming(None):
-            return self.model._start(
-                prompt, (), None, False, None, options, self.model._caches if cached else Caches(0)
-            )
+            return self.model.stream(prompt, **(options | Options(cache_prompt=cached)))
 
     def submit(self, ticket: Ticket, opener: Opener, *, live: bool = False) -> "Job":
         """Queue a job that ends with the ticket at the latest."""
