@@ -36,7 +36,7 @@ def test_every_generation_flag():
     line = (
         "--n_predict 0 --temperature .5 --top_k 4 --top-p=0.9 --min-p 0.1 --repeat_penalty 1.1 --repeat-last-n -1 "
         r"--presence-penalty -1e-1 --frequency-penalty 2 -s 0 -l 5+1.5 -l 6-inf --stop '\n' --stop --- "
-        "--ignore-eos --image-max-tokens 64 --decode slow"
+        "--ignore-eos -sp --image-max-tokens 64 --decode slow"
     ).replace("--stop --- ", "--stop --- ")
     assert understood(line)[1] == {
         "max_tokens": 0,
@@ -52,6 +52,7 @@ def test_every_generation_flag():
         "logit_bias": {5: 1.5, 6: -math.inf},
         "stop": ("\n", "---"),
         "ignore_eos": True,
+        "special": True,
         "image_max_tokens": 64,
         "decode": "slow",
     }

@@ -41,6 +41,13 @@ def test_json_has_the_references_answer_under_the_fixed_keys(answers):
     assert got["logprobs"] == pytest.approx(case.logprobs, abs=2e-4)
 
 
+def test_special_keeps_the_control_tokens_and_changes_no_id(answers):
+    words = "-p", "Hi", "--grammar", 'root ::= "7"'
+    [plain], [special] = answers(*words), answers(*words, "--special")
+    assert (plain["text"], special["text"]) == ("7", "7<|im_end|>")
+    assert special["output_ids"] == plain["output_ids"]
+
+
 def test_where_pictures_go(answers, model, pictures):
     a, b = pictures
     for words, parts, options in [

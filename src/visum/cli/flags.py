@@ -57,6 +57,7 @@ def add_generation_flags(parser: argparse.ArgumentParser) -> None:
     add("-n", "--predict", "--n-predict", dest="max_tokens", type=_automatic_below(0), metavar="N", help=limit)
     add("--stop", action="append", metavar="TEXT", help="end before this text; repeatable")
     add("--ignore-eos", action="store_true", default=None, help="never choose the end token")
+    add("-sp", "--special", action="store_true", default=None, help="keep all control tokens in the answer's text")
     add("--image-max-tokens", type=_automatic_below(1), metavar="N", help="per picture; fewer are faster")
     modes = "how LocateAnything decodes boxes (default: verified)"
     add("--decode", choices=["slow", "fast", "hybrid", "verified"], help=modes)

@@ -46,7 +46,7 @@ _REFUSED = {
     "-hff --hf-file": "Choose the file by its type: -hf USER/REPO:QUANT.",
     "--ple --shard": "Name a split model's first file with -m.",
     "-bf --binary-file": "Give a UTF-8 file with -f.",
-    "--log-jsonl -sp --special": "Use --json.",
+    "--log-jsonl": "Use --json.",
     "-cnv --conversation -i --interactive -if --interactive-first": "Use `visum chat`.",
     "-no-cnv --no-conversation": "Use --raw to skip the chat template.",
     "-r --reverse-prompt": "Use --stop.",

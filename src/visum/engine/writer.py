@@ -24,6 +24,8 @@ class Writer:
         self._guard = LoopGuard(room) if limit is None else None
         self._alternatives = options.get("top_logprobs") or 0
         self._special = bool(options.get("special"))
+        self._decoded_length = 0
+        self._control_spans: list[tuple[int, int]] = []  # where the text has a token that only `special` shows
         self._decoder = family.tokenizer.text_decoder()
         self._stops = StopScanner(options.get("stop") or ())
         self._constraint: Constraint | None = None
@@ -49,7 +51,12 @@ class Writer:
         is_end = token in family.end_tokens
         self.ids.append(token)
         hidden = is_end or (tokenizer.is_control(token) and tokenizer.piece_of(token) not in family.answer_tokens)
-        text = "" if hidden and not self._special else self._stops.push(self._decoder.push(token))
+        decoded = "" if hidden and not self._special else self._decoder.push(token)
+        self._decoded_length += len(decoded)
+        if hidden and decoded:
+            spelling = tokenizer.token_bytes(token).decode(errors="replace")
+            self._control_spans.append((self._decoded_length - len(spelling), self._decoded_length))
+        text = self._stops.push(decoded)
 
         reason: FinishReason | None = None
         if self._stops.stopped or (is_end if ends is None else ends):
@@ -70,3 +77,10 @@ class Writer:
         self.unread.append(Piece(text, chosen, tuple(alternatives)))
         self.finish_reason = reason
         return reason is None
+
+    def message_text(self) -> str:
+        """The text as a later prompt takes it back: without the tokens that `special` added to it."""
+        text = "".join(self.texts)
+        starts = [0, *(end for _, end in self._control_spans)]
+        ends = [*(start for start, _ in self._control_spans), len(text)]
+        return "".join(text[start:end] for start, end in zip(starts, ends, strict=True))
