@@ -17,7 +17,7 @@ def stream(content, entries=""):
     return f"<<{entries}/Length {len(content)}>>stream\n{content}\nendstream"
 
 
-def make_pdf(count=1, page="", catalog="", trailer="", extra=()):
+def make_pdf(count=1, page="", catalog="", trailer="", extra=(), content=None):
     """Pages of 40x20 points; page n has a red bar n points wide at its left. Extra objects count from 3."""
     first = 3 + len(extra)
     kids = " ".join(f"{first + 2 * n} 0 R" for n in range(count))
@@ -28,7 +28,7 @@ def make_pdf(count=1, page="", catalog="", trailer="", extra=()):
     objects += extra
     for n in range(count):
         objects.append(f"<</Type/Page/Parent 2 0 R/Contents {first + 2 * n + 1} 0 R{page}>>")
-        objects.append(stream(f"1 0 0 rg 0 0 {n + 1} 20 re f"))
+        objects.append(stream(f"1 0 0 rg 0 0 {n + 1} 20 re f" if content is None else content))
     text, index = "%PDF-1.7\n", "0000000000 65535 f \n"
     for number, body in enumerate(objects, 1):
         index += f"{len(text):010} 00000 n \n"
@@ -87,6 +87,16 @@ def test_pdf_pages(tmp_path):
     assert is_paged(path)
     check(list(read_pages(path)), [drawn(n, 2) for n in (1, 2, 3)])
     check(read_pages(path.read_bytes(), pages="2-", dpi=72), [drawn(2), drawn(3)])
+
+
+def test_text_layer():
+    font = "/Resources<</Font<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica/Encoding/WinAnsiEncoding>>>>>>"
+    lines = r"BT /F 4 Tf 5 TL 2 20 Td (Caf\351 by the)' (har-)' (bour)' 0 -90 Td (off the page)Tj ET"
+    with Document(make_pdf(page=font, content=lines)) as document:
+        assert document.text_layer(1).strip() == "Café by the\nharbour"
+    for data in (make_pdf(), make_tiff((Image.new("1", (3, 2)), {}))):
+        with Document(data) as document:
+            assert document.text_layer(1) == ""
 
 
 def test_rotation():

@@ -5,7 +5,7 @@ import re
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from numbers import Real
@@ -88,6 +88,7 @@ class Document:
         self.name = display_name(source, name)
         self._lock = threading.Lock()  # the pages share one file position
         self._draw: Callable[[int, float, str], Pixels]
+        self._text: Callable[[int, str], str] = lambda _index, _name: ""
         with ExitStack() as resources:
             stream = resources.enter_context(open_file(source, self.name))
             self.format = detect_format(stream, self.name)
@@ -96,7 +97,7 @@ class Document:
 
                 pdf = PdfPages(stream, self.name)
                 resources.callback(pdf.close)
-                self.page_count, self._draw = pdf.count, pdf.render
+                self.page_count, self._draw, self._text = pdf.count, pdf.render, pdf.text_layer
             elif self.format == "TIFF":
                 from visum.media.tiff import TiffPages
 
@@ -121,12 +122,13 @@ class Document:
     def render(self, page: int, dpi: float = DEFAULT_DPI) -> Pixels:
         """One page's pixels. `dpi` applies to PDFs; other formats have their own pixels."""
         check_dpi(dpi)
-        if not 1 <= page <= self.page_count:
-            raise self._no_such_page(page)
-        with self._lock:
-            if not self._release.alive:
-                raise ImageError(f"{self.name} is closed. Open it again.")
-            return self._draw(page - 1, float(dpi), f"page {page} of {self.name}" if self.paged else self.name)
+        with self._reading(page) as name:
+            return self._draw(page - 1, float(dpi), name)
+
+    def text_layer(self, page: int) -> str:
+        """The text that a PDF page holds as characters, in the file's own order. Empty for a scan or a picture."""
+        with self._reading(page) as name:
+            return self._text(page - 1, name)
 
     def close(self) -> None:
         with self._lock:
@@ -137,6 +139,16 @@ class Document:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @contextmanager
+    def _reading(self, page: int) -> Iterator[str]:
+        """Holds the document, and gives what messages call the page."""
+        if not 1 <= page <= self.page_count:
+            raise self._no_such_page(page)
+        with self._lock:
+            if not self._release.alive:
+                raise ImageError(f"{self.name} is closed. Open it again.")
+            yield f"page {page} of {self.name}" if self.paged else self.name
 
     def _no_such_page(self, page: int) -> RequestError:
         return RequestError(f"{self.name} has no page {page}. Choose pages from 1 to {self.page_count}.")

@@ -58,6 +58,15 @@ class PdfPages:
             except pdfium.PdfiumError as error:
                 raise ImageError(f"{name} is damaged and cannot be drawn. Download or export the PDF again.") from error
 
+    def text_layer(self, index: int, name: str) -> str:
+        with _LOCK:
+            try:
+                with closing(self._pdf[index]) as page, closing(page.get_textpage()) as text:
+                    # PDFium joins a word that is broken across lines, and leaves this mark for the hyphen.
+                    return str(text.get_text_bounded()).replace("\r\n", "\n").replace("\x02", "")
+            except pdfium.PdfiumError as error:
+                raise ImageError(f"{name} is damaged and cannot be read. Download or export the PDF again.") from error
+
     def close(self) -> None:
         with _LOCK:
             self._pdf.close()
