@@ -60,6 +60,24 @@ def test_the_pair_is_found_by_content(tmp_path, name, output):
     assert names(open_model(name)) == ("mmproj.json", "right")
 
 
+@pytest.mark.parametrize("name", [".visum-{}.partial", "{}.gguf.downloadInProgress", "{}.gguf.crdownload"])
+def test_unfinished_files_are_not_taken_for_models(tmp_path, name):
+    for save, kind in ((save_text_model, "text"), (save_projector, "projector")):
+        save(tmp_path / kind)
+        save(tmp_path / name.format(kind))
+    assert names(open_model(tmp_path)) == ("text", "projector")
+
+
+@pytest.mark.parametrize("base", [True, False])
+@pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors"])
+def test_an_adapter_is_not_dropped(tmp_path, name, base):
+    if base:
+        save_checkpoint(tmp_path)
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(ModelError, match=rf"holds an adapter \({name}\).*Merge it"):
+        open_model(tmp_path)
+
+
 def test_a_split_model_counts_once_in_its_folder(tmp_path):
     save_text_model(tmp_path / "m.gguf", split_max_tensors=2)
     save_projector(tmp_path / "p")

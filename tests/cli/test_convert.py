@@ -1,5 +1,6 @@
 """`visum convert`'s files, and Ctrl-C in the commands that download without `visum.load`."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -47,6 +48,36 @@ def test_ctrl_c_while_writing_leaves_no_file(command, monkeypatch):
     monkeypatch.setattr(gguf_writer, "_converted", interrupt)
     assert command("convert", tiny.checkpoint("lfm2-vl")).status == 130
     assert set(Path().iterdir()) == before
+
+
+STALLED_WRITE = """
+import sys, time, visum.cli
+from visum.checkpoint import gguf_writer
+def stall(*_):
+    print(flush=True)
+    time.sleep(60)
+gguf_writer._converted = stall
+sys.exit(visum.cli.main(sys.argv[1:]))
+"""
+
+
+def test_sigterm_while_writing_leaves_no_file(tmp_path):
+    (folder := tmp_path / "out").mkdir()
+    words = "convert", tiny.checkpoint("lfm2-vl"), "--outfile", folder
+    with subprocess.Popen([sys.executable, "-c", STALLED_WRITE, *words], stdout=subprocess.PIPE) as child:
+        assert child.stdout.read(1) == b"\n"
+        assert [path.suffix for path in folder.iterdir()] == [".partial"]
+        child.terminate()
+    assert (child.returncode, list(folder.iterdir())) == (143, [])
+
+
+def test_the_file_of_a_killed_conversion_is_removed_and_that_of_a_running_one_is_not(command):
+    abandoned, running = Path(".visum-0123.partial"), Path(".visum-4567.partial")
+    abandoned.touch()
+    running.touch()
+    os.utime(abandoned, (0, 0))
+    assert command("convert", tiny.checkpoint("lfm2-vl")).status == 0
+    assert (abandoned.exists(), running.exists()) == (False, True)
 
 
 @pytest.mark.parametrize(("first", "second"), [([], ["--mmproj"]), (["--mmproj"], [])])

@@ -13,12 +13,14 @@ from visum.ops.tensor import Tensor
 from visum.ops.weight_types import BF16, F16, F32
 
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 
 _FLOAT_TYPES = {weight_type.name: weight_type for weight_type in (F32, F16, BF16)}
 _INTEGER_TYPES = ("BOOL", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64")
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+_ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
 _USE_ORIGINAL = "Use the model's original F32, F16 or BF16 checkpoint, or a quantised GGUF pair."
 
 
@@ -27,6 +29,7 @@ class Checkpoint:
         self.folder = folder
         self.name = name
         self._settings: dict[str, Settings] = {}
+        refuse_adapter(str(folder), [name for name in _ADAPTER_FILES if (folder / name).exists()])
         if not (folder / CONFIG).is_file():
             raise ModelError(f"{folder}: there is no {CONFIG}. Download the whole checkpoint into this folder.")
         self.config = self.settings(CONFIG)
@@ -71,6 +74,15 @@ class Checkpoint:
         if name != WEIGHTS:
             return ModelError(f"{self.folder / name}: this shard is missing, though the index lists it. Download it.")
         return no_weights(str(self.folder), [path.name for path in self.folder.iterdir()])
+
+
+def refuse_adapter(origin: str, files: list[str]) -> None:
+    """transformers applies a PEFT adapter that lies beside the weights, so the base model's answer would be wrong."""
+    if found := [name for name in _ADAPTER_FILES if name in files]:
+        raise ModelError(
+            f"{origin}: it holds an adapter ({', '.join(found)}), which visum does not apply. Merge it into the "
+            "weights (PEFT's merge_and_unload). To run the weights as they are, use a folder without these files."
+        )
 
 
 def no_weights(origin: str, files: list[str]) -> ModelError:

@@ -12,6 +12,8 @@ from visum.ops.tensor import Tensor
 _ARCHITECTURE = "general.architecture"
 _DEFAULT_ALIGNMENT = 32
 _PART_NAME = re.compile(r"(.*)-\d{5}(-of-)(\d{5})(\.gguf)", re.IGNORECASE | re.ASCII)
+# From `visum convert`, browsers, llama.cpp and huggingface_hub.
+_UNFINISHED = (".partial", ".part", ".crdownload", ".downloadinprogress", ".incomplete")
 
 
 class GgufFile:
@@ -53,6 +55,11 @@ def is_gguf(path: Path) -> bool:
             return file.read(len(MAGIC)) == MAGIC
     except OSError:
         return False
+
+
+def gguf_files(folder: Path) -> list[Path]:
+    """A folder's GGUF files, but for those that a program is writing, or was writing when it died."""
+    return sorted(path for path in folder.iterdir() if path.suffix.lower() not in _UNFINISHED and is_gguf(path))
 
 
 def peek_architecture(path: Path) -> str | None:

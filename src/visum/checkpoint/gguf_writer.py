@@ -1,8 +1,10 @@
 """Writing a GGUF file, a slice of one tensor at a time, so that memory does not grow with the model."""
 
+import contextlib
 import math
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from visum.ops.tensor import Tensor
 from visum.ops.weight_types import F16, Q8_0, WeightType
 
 _SLICE_VALUES = 1 << 20
+_ABANDONED_SECONDS = 3600  # a running conversion writes many times a second
 _F16_LIMIT = 65520.0  # the smallest value that rounds to infinity
 _LIMITS = {F16: _F16_LIMIT, Q8_0: _F16_LIMIT * 127}  # a Q8_0 block's scale is an F16
 
@@ -37,9 +40,10 @@ def write_gguf(
     total = sum(target.size(math.prod(tensor.shape)) for tensor, target in tensors.values())
     temporary = path.parent / f".visum-{os.urandom(6).hex()}.partial"
     try:
+        _remove_abandoned(path.parent)
         _check_destination(path, total)
-        temporary.touch(exist_ok=False)
         try:
+            temporary.touch(exist_ok=False)
             _write_header(writer, temporary)
             with temporary.open("ab") as file:
                 done = 0
@@ -60,6 +64,14 @@ def write_gguf(
         raise ModelError(
             f"{path}: cannot be written ({error.strerror}). Choose a folder that exists, is writable and has room."
         ) from error
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """A process that is killed outright cannot remove its own unfinished file."""
+    for path in folder.glob(".visum-*.partial"):
+        with contextlib.suppress(OSError):
+            if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                path.unlink()
 
 
 def _check_destination(path: Path, size: int) -> None:

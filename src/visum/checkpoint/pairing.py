@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from visum.checkpoint.gguf_file import GgufFile, is_gguf, peek_architecture
+from visum.checkpoint.gguf_file import GgufFile, gguf_files, peek_architecture
 from visum.errors import ModelError
 
 _PROJECTOR = "clip"
@@ -78,7 +78,7 @@ def _find_projector(text: GgufFile) -> GgufFile:
 def _scan(folder: Path) -> tuple[dict[Path, str], list[ModelError]]:
     """The architecture of each GGUF model in a folder, and the errors of those that cannot be read."""
     try:
-        paths = sorted(filter(is_gguf, folder.iterdir()))
+        paths = gguf_files(folder)
     except OSError as error:
         raise ModelError(f"{folder}: cannot be listed ({error.strerror}). Name both files, with --mmproj.") from error
     architectures, unreadable = {}, []

@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
-from visum.checkpoint.folder import CONFIG, Checkpoint
-from visum.checkpoint.gguf_file import is_gguf
+from visum.checkpoint.folder import ADAPTER_CONFIG, CONFIG, Checkpoint
+from visum.checkpoint.gguf_file import gguf_files, is_gguf
 from visum.checkpoint.hub import HUB_NAME, GgufPaths, HubModel
 from visum.checkpoint.ollama import find_blobs
 from visum.checkpoint.pairing import GgufPair, find_text_model, open_pair
@@ -91,8 +91,8 @@ def _local(path: Path) -> Checkpoint | GgufPaths:
 
 def _holds_checkpoint(folder: Path) -> bool:
     """GGUF repositories often carry a config.json too."""
-    signs = [(folder / CONFIG).is_file(), any(folder.glob("*.safetensors"))]
-    return all(signs) or (any(signs) and not any(map(is_gguf, folder.iterdir())))
+    signs = [any((folder / name).is_file() for name in (CONFIG, ADAPTER_CONFIG)), any(folder.glob("*.safetensors"))]
+    return all(signs) or (any(signs) and not gguf_files(folder))
 
 
 def _checkpoint(folder: Path) -> Checkpoint:

@@ -1,7 +1,11 @@
 """`visum convert`: a checkpoint to GGUF."""
 
 import argparse
+import signal
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from visum.cli.terminal import exit_on_interrupt
 
@@ -36,10 +40,35 @@ def execute(arguments: argparse.Namespace) -> None:
 
     progress = show if sys.stderr.isatty() else None
     try:
-        path = convert(
-            arguments.model, arguments.outtype, arguments.outfile, arguments.mmproj, progress, exit_on_interrupt
-        )
+        with ExitStack() as writing:
+
+            @contextmanager
+            def opening() -> Iterator[None]:
+                with exit_on_interrupt():
+                    yield
+                writing.enter_context(_unwind_on_termination())
+
+            path = convert(arguments.model, arguments.outtype, arguments.outfile, arguments.mmproj, progress, opening)
     finally:
         if bar.live.is_started:
             bar.stop()
     print(path)
+
+
+@contextmanager
+def _unwind_on_termination() -> Iterator[None]:
+    """`kill` or a closed terminal raises SystemExit, so that the unfinished file is removed. `nohup` still holds."""
+    fatal = [
+        number
+        for number in signal.Signals
+        if number.name in ("SIGTERM", "SIGHUP")
+        and signal.getsignal(number) is signal.SIG_DFL
+        and threading.current_thread() is threading.main_thread()
+    ]
+    for number in fatal:
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
