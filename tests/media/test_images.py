@@ -214,6 +214,7 @@ def test_pillows_own_limit_plays_no_part(monkeypatch, file_format):
         (b"%!PS-Adobe-3.0 EPSF-3.0\n", "not in a format"),
         (b"%PDF-1.7\n", "is a PDF.*visum.read_pages"),
         (png(40000, 30000, 1, 0), "40000x30000 pixels.*250 megapixels"),
+        (png(1, 1_000_001, 1, 0), "1x1000001 pixels.*1,000,000 a side"),
         (b"GIF89a" + struct.pack("<HH", 10000, 9000), "10000x9000 pixels.*80 megapixels"),
         ("https://example.invalid/a.png", "URL"),
         (None, "NoneType"),

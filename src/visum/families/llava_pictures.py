@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from visum.errors import ImageError
 from visum.families.pictures import ImagePlan, cut_tiles
-from visum.media.resample import Filter, Size, resize, resize_with_pillow
+from visum.media.resample import Filter, Size, resize, resize_strip_with_pillow, resize_with_pillow
 from visum.ops.backend import HostBackend
 from visum.ops.tensor import Bytes, Floats
 
-_THINNEST = 10_000  # the filter is built for the whole enlarged length, although only the centre is kept
+_STRIP_RATIO = 8  # past this ratio of sides, the padding would cost far more than the picture
 _BAND_PIXELS = 1 << 24
 
 
@@ -30,8 +29,6 @@ class Square(ABC):
 @dataclass(frozen=True, kw_only=True)
 class CentreCrop(Square):
     def plans(self, size: Size, budget: int | None) -> Iterator[ImagePlan]:
-        if max(size) > _THINNEST * min(size):
-            raise ImageError(f"a {size[0]}x{size[1]} picture is too thin for this model. Crop it to {_THINNEST} to 1.")
         long_side = int(self.side * max(size) / min(size))
         scaled = (self.side, long_side) if size[0] <= size[1] else (long_side, self.side)
         view = (self.side, self.side)
@@ -50,6 +47,8 @@ class PadToSquare(Square):
     def _cut(self, pixels: Bytes, backend: HostBackend) -> list[Bytes]:
         """Pillow's two passes, made one at a time, so that a panorama's huge square never exists."""
         square = max(pixels.shape[:2])
+        if square > _STRIP_RATIO * min(pixels.shape[:2]):
+            return [resize_strip_with_pillow(pixels, self.side, self.filter, self.colour)]
         band_rows = max(1, _BAND_PIXELS // square)
         bands = np.split(pixels, range(band_rows, len(pixels), band_rows))
         narrow = np.vstack(

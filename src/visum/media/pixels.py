@@ -14,6 +14,7 @@ from visum.errors import ImageError
 Pixels = NDArray[np.uint8]  # [height, width, 3], C-contiguous
 
 MAX_PIXELS = 250_000_000
+MAX_SIDE = 1_000_000  # decoders and filters spend tens of bytes on each row or column, however short
 
 # Converting in squares of this side keeps the temporaries small, however large the photo.
 _TILE = 1024
@@ -42,6 +43,8 @@ def check_size(width: int, height: int, name: str, limit: int = MAX_PIXELS) -> N
             f"{name} is too large: {width}x{height} pixels ({width * height / 1e6:,.0f} megapixels), "
             f"and the limit is {limit // 10**6} megapixels. Scale it down or crop it."
         )
+    if max(width, height) > MAX_SIDE:
+        raise ImageError(f"{name} is too long: {width}x{height} pixels, and the limit is {MAX_SIDE:,} a side. Crop it.")
 
 
 @contextmanager
