@@ -50,13 +50,19 @@ FROM_CHECKPOINT = {"temperature": 0.7, "top_k": 50, "top_p": 1, "min_p": 0, "rep
     ("generation", "given", "added"),
     [
         ({}, {}, {}),
-        (SAMPLED | {"do_sample": False}, {}, {}),
+        (SAMPLED | {"do_sample": False}, {}, {"repeat_penalty": 1.1}),
+        (SAMPLED | {"do_sample": False}, {"repeat_penalty": 1}, {}),
+        (
+            {"stop_strings": "USER:", "visum_options": {"repeat_last_n": 64}},
+            {},
+            {"stop": ("USER:",), "repeat_last_n": 64},
+        ),
         ({}, {"seed": 1, "top_k": 0, "top_p": 1.0, "repeat_penalty": 1.2}, {}),
         ({}, {"top_k": 40}, {"temperature": 1}),
         ({}, {"top_p": 0.9, "temperature": 0}, {}),
         (SAMPLED, {}, FROM_CHECKPOINT),
         (SAMPLED, {"top_k": 0, "temperature": 2}, FROM_CHECKPOINT),
-        (SAMPLED, {"temperature": 0}, {}),
+        (SAMPLED, {"temperature": 0}, {"repeat_penalty": 1.1}),
     ],
 )
 def test_sampling_defaults(generation, given, added):

@@ -26,3 +26,8 @@ def test_agrees_with_searching_all_the_text_after_each_piece():
             starts = starts or [text.find(stop) for stop in stops if stop in text]
             assert scanner.stopped == bool(starts)
         assert shown + scanner.flush() == text[: min(starts, default=None)]
+
+
+def test_the_stop_string_can_be_kept():
+    scanner = StopScanner(["</a>", "b"], include=True)
+    assert [scanner.push(text) for text in ("x</", "a>b", "y")] == ["x", "</a>", ""]

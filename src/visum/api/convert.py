@@ -11,7 +11,7 @@ from visum.checkpoint.folder import Checkpoint
 from visum.checkpoint.gguf_file import is_gguf, peek_architecture
 from visum.checkpoint.gguf_writer import write_gguf
 from visum.checkpoint.sources import open_model
-from visum.engine.options import SAMPLING_KEYS
+from visum.engine.generation import generation_metadata
 from visum.errors import ModelError, RequestError
 from visum.families.base import Family
 from visum.families.decoders import decoder_to_gguf
@@ -89,10 +89,7 @@ def _destination(outfile: str | os.PathLike[str] | None, mmproj: bool) -> Path:
 
 
 def _text_metadata(family: Family, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    generation = family.generation
-    kept: dict[str, Any] = {"eos_token_id": sorted(family.end_tokens)}
-    if generation.flag("do_sample", False):
-        kept |= {"do_sample": True} | {key: generation.number(key) for key in SAMPLING_KEYS if key in generation}
+    kept = {"eos_token_id": sorted(family.end_tokens)} | generation_metadata(family.generation)
     return (
         to_gguf(family.tokenizer, tensors["token_embd.weight"].shape[0])
         | {"tokenizer.chat_template": family.template.source}

@@ -33,10 +33,12 @@ def _print_text(texts: Iterable[str]) -> None:
             print(flush=True)
 
 
-def explain_ending(answer: "visum.Answer", arguments: argparse.Namespace) -> None:
+def explain_ending(answer: "visum.Answer", arguments: argparse.Namespace, context: int) -> None:
     """Warn of an ending that neither the model nor the user chose."""
     if answer.finish_reason == "loop":
         note("warning: the answer fell into a loop and was ended. Try --repeat-penalty 1.1, or give -n to go on.")
     elif answer.finish_reason == "length" and len(answer.output_ids) != arguments.max_tokens:
-        context = len(answer.prompt_ids) + len(answer.output_ids)
-        note(f"warning: the answer filled the context of {context} tokens. Raise -c, or lower --image-max-tokens.")
+        if len(answer.prompt_ids) + len(answer.output_ids) < context:
+            note(f"warning: the answer reached the model's own limit, {len(answer.output_ids)} tokens. Give -n.")
+        else:
+            note(f"warning: the answer filled the context of {context} tokens. Raise -c, or lower --image-max-tokens.")

@@ -37,7 +37,7 @@ def execute(arguments: argparse.Namespace) -> int:
     with exit_on_interrupt():
         chat = _Chat(arguments)
         chat.attach(list(file_names(arguments.image)))
-    return chat.talk(flags.load_model(arguments, cache_mb=0).chat(system=system), prompt)
+    return chat.talk(flags.load_model(arguments, cache_mb=0), system, prompt)
 
 
 class _Chat:
@@ -48,8 +48,9 @@ class _Chat:
         self._interactive = sys.stdin.isatty()
         self._typed_so_far: Callable[[], str] = str
 
-    def talk(self, conversation: "visum.Conversation", line: str | None) -> int:
+    def talk(self, model: "visum.Model", system: str | None, line: str | None) -> int:
         """On a terminal nothing ends the chat but the user. From a pipe, the first failure does."""
+        conversation = model.chat(system=system)
         if self._interactive:
             with contextlib.suppress(ImportError):  # Windows has none, and its console edits lines itself
                 readline = import_module("readline")
@@ -58,7 +59,7 @@ class _Chat:
             print(_HELP, file=sys.stderr)
         while (line := self._read() if line is None else line).strip() not in ("/exit", "/quit"):
             try:
-                self._obey(conversation, line.strip())
+                self._obey(conversation, line.strip(), model.context)
             except (visum.Error, KeyboardInterrupt) as problem:
                 if not self._interactive:
                     raise
@@ -86,7 +87,7 @@ class _Chat:
                 print(file=sys.stderr)
             return "/exit"
 
-    def _obey(self, conversation: "visum.Conversation", line: str) -> None:
+    def _obey(self, conversation: "visum.Conversation", line: str, context: int) -> None:
         if self._interactive and _only_dropped_files(line):
             line = f"/image {line}"
         command, _, rest = line.partition(" ")
@@ -106,7 +107,7 @@ class _Chat:
             [parts] = place_pictures(line, self._files, raw=False)
             answer = follow(lambda progress: conversation.stream(parts, progress=progress, **self._options))
             self._files = []
-            explain_ending(answer, self._arguments)
+            explain_ending(answer, self._arguments, context)
 
 
 def _only_dropped_files(line: str) -> bool:

@@ -62,5 +62,5 @@ def execute(arguments: argparse.Namespace) -> int | None:
         )
         if arguments.json:
             print(json.dumps({key: getattr(answer, key) for key in JSON_KEYS}), flush=True)
-        explain_ending(answer, arguments)
+        explain_ending(answer, arguments, model.context)
     return None

@@ -27,6 +27,7 @@ class Options(TypedDict, total=False):
     logit_bias: Mapping[int, float] | None
     seed: int | None
     stop: str | Sequence[str] | None
+    include_stop: bool | None
     ignore_eos: bool | None
     top_logprobs: int | None
     image_max_tokens: int | None
@@ -52,7 +53,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "image_max_tokens": (int, 1, math.inf),
 }
 _TYPES: dict[str, type] = {"schema": Mapping, "grammar": str, "logit_bias": Mapping}
-_TYPES |= dict.fromkeys(("ignore_eos", "special", "cache_prompt"), bool)
+_TYPES |= dict.fromkeys(("include_stop", "ignore_eos", "special", "cache_prompt"), bool)
 # generation_config.json's keys, with the option that each sets and transformers' default.
 SAMPLING_KEYS: dict[str, tuple[str, float]] = {
     "temperature": ("temperature", 1.0),
@@ -61,6 +62,7 @@ SAMPLING_KEYS: dict[str, tuple[str, float]] = {
     "min_p": ("min_p", 0.0),
     "repetition_penalty": ("repeat_penalty", 1.0),
 }
+OWN_OPTIONS = "visum_options"  # defaults that transformers has no key for, such as an Ollama model's repeat_last_n
 
 
 def check_number(name: str, value: Any, kind: type, least: float, most: float) -> Any:
@@ -115,11 +117,16 @@ def _check_stops(stop: Any) -> tuple[str, ...]:
 
 
 def with_sampling_defaults(options: Options, generation: Settings) -> Options:
-    """Greedy, unless the user sets a sampling option or the checkpoint sets `do_sample`."""
-    defaults: dict[str, Any] = {}
+    """Greedy, unless the user sets a sampling option or the checkpoint sets `do_sample`.
+
+    As in transformers, the checkpoint's repetition penalty and stop strings hold for a greedy answer too.
+    """
+    defaults: dict[str, Any] = dict(generation.section(OWN_OPTIONS).values)
+    defaults["repeat_penalty"] = generation.number("repetition_penalty", None)
+    defaults["stop"] = generation.values.get("stop_strings") or None
     if generation.flag("do_sample", False) and options.get("temperature") != 0:
-        defaults = {option: generation.number(key, usual) for key, (option, usual) in SAMPLING_KEYS.items()}
-        defaults = dict(check_options(defaults | {"top_k": int(defaults["top_k"])}))
+        defaults |= {option: generation.number(key, usual) for key, (option, usual) in SAMPLING_KEYS.items()}
+        defaults["top_k"] = int(defaults["top_k"])
     elif options.get("top_k") or options.get("min_p") or options.get("top_p", 1) != 1:
-        defaults = {"temperature": 1.0}
-    return cast(Options, defaults | dict(options))
+        defaults["temperature"] = 1.0
+    return check_options(defaults) | options

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from visum.engine.generation import LogitRules
 from visum.engine.options import Options, check_number
 from visum.errors import RequestError
 from visum.layers.decoder import Prediction
@@ -16,22 +17,29 @@ Distribution = tuple[NDArray[np.intp], NDArray[np.float64]]  # tokens, and their
 
 
 class Sampler:
-    """Penalties, then temperature, top-k, top-p and min-p: transformers' order."""
+    """The checkpoint's rules, penalties, then temperature, top-k, top-p and min-p: transformers' order."""
 
     def __init__(
-        self, options: Options, prompt: Sequence[int], vocabulary: int, end_tokens: Collection[int], top_p_first: bool
+        self,
+        options: Options,
+        prompt: Sequence[int],
+        vocabulary: int,
+        end_tokens: Collection[int],
+        top_p_first: bool,
+        rules: LogitRules | None = None,
     ) -> None:
         """With `top_p_first`, top-p comes before top-k, as in LocateAnything's reference."""
         self._options = options
         self._temperature = options.get("temperature") or 0.0
         self._top_p_first = top_p_first
-        self._prompt, self._vocabulary = prompt, vocabulary
+        self._prompt, self._vocabulary = np.array(prompt, np.intp), vocabulary
+        self._rules = rules
         self._repeat = options.get("repeat_penalty") or 1.0
         self._presence = options.get("presence_penalty") or 0.0
         self._frequency = options.get("frequency_penalty") or 0.0
         self._bias = options.get("logit_bias") or {}
         check_number("a token in logit_bias", max(self._bias, default=0), int, 0, vocabulary - 1)
-        self._penalised = bool(self._bias or self._repeat != 1 or self._presence or self._frequency)
+        self._penalised = bool(rules or self._bias or self._repeat != 1 or self._presence or self._frequency)
         self._banned = {token for token in end_tokens if options.get("ignore_eos") and 0 <= token < vocabulary}
 
     @cached_property
@@ -42,20 +50,24 @@ class Sampler:
     def choose(self, prediction: Prediction, output: Sequence[int], allowed: NDArray[np.bool_] | None = None) -> int:
         if not (self._temperature or self._penalised or allowed is not None or prediction.best in self._banned):
             return prediction.best
-        logits = self.adjusted(prediction.logits, output)
-        if allowed is not None:
-            logits[~allowed] = -np.inf
-        if logits.max() == -np.inf:
-            raise RequestError("logit_bias and the constraint leave no token to choose. Loosen one of them.")
-        return self.pick(self.distribution(logits)) if self._temperature else int(logits.argmax())
+        for ruled in (True, False):  # where the checkpoint bans all that the user allows, the user wins
+            logits = self.adjusted(prediction.logits, output, ruled=ruled)
+            if allowed is not None:
+                logits[~allowed] = -np.inf
+            if logits.max() != -np.inf:
+                return self.pick(self.distribution(logits)) if self._temperature else int(logits.argmax())
+        raise RequestError("logit_bias and the constraint leave no token to choose. Loosen one of them.")
 
-    def adjusted(self, logits: Floats, output: Sequence[int]) -> Floats:
+    def adjusted(self, logits: Floats, output: Sequence[int], *, ruled: bool = True) -> Floats:
         """A copy with the penalties and biases. The repeat penalty covers the prompt too; the others do not."""
         logits = logits.copy()
+        sequence = np.concatenate([self._prompt, np.array(output, np.intp)])
+        if self._rules and ruled:
+            self._rules.apply(logits, sequence)
         last = self._options.get("repeat_last_n", -1)
         recent = slice(None) if last is None or last < 0 else slice(-last, None) if last else slice(0)
         if self._repeat != 1:
-            seen = np.array([*self._prompt, *output][recent], np.intp)
+            seen = sequence[recent]
             seen = seen[seen < self._vocabulary]
             logits[seen] = np.where(logits[seen] > 0, logits[seen] / self._repeat, logits[seen] * self._repeat)
         if self._presence or self._frequency:

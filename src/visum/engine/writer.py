@@ -3,10 +3,12 @@
 from collections import deque
 from typing import TYPE_CHECKING
 
+from visum.engine.generation import LogitRules, check_sampler, default_limit
 from visum.engine.loops import LoopGuard
 from visum.engine.options import Options
 from visum.engine.results import FinishReason, Piece, Token
 from visum.engine.sampling import Sampler, likeliest
+from visum.errors import RequestError
 from visum.families.base import Family
 from visum.layers.decoder import Prediction
 from visum.text.stops import StopScanner
@@ -20,20 +22,27 @@ class Writer:
         """`room` is how many tokens the context has left."""
         self._family = family
         limit = options.get("max_tokens")
-        self._limit = room if limit is None else min(limit, room)
-        self._guard = LoopGuard(room) if limit is None else None
+        most = default_limit(family.generation, len(prompt_ids)) if limit is None else limit
+        self._limit = room if most is None else min(most, room)
+        self._guard = LoopGuard(self._limit) if limit is None else None
         self._alternatives = options.get("top_logprobs") or 0
         self._special = bool(options.get("special"))
         self._decoded_length = 0
         self._control_spans: list[tuple[int, int]] = []  # where the text has a token that only `special` shows
         self._decoder = family.tokenizer.text_decoder()
-        self._stops = StopScanner(options.get("stop") or ())
+        self._stop_strings = options.get("stop") or ()
+        self._stops = StopScanner(self._stop_strings, include=bool(options.get("include_stop")))
         self._constraint: Constraint | None = None
         if options.keys() & {"schema", "grammar"}:
             from visum.engine import constraints
 
             self._constraint = constraints.Constraint(options, family, vocabulary)
-        self.sampler = Sampler(options, prompt_ids, vocabulary, family.end_tokens, family.box_tokens is not None)
+        check_sampler(family.generation, options)
+        rules = LogitRules(family.generation, prompt_ids, vocabulary, family.end_tokens)
+        if rules and (mode := options.get("decode")) in ("fast", "hybrid"):
+            raise RequestError(f"{mode} decoding cannot honour {family.generation.origin}. Use verified or slow.")
+        top_p_first = family.box_tokens is not None
+        self.sampler = Sampler(options, prompt_ids, vocabulary, family.end_tokens, top_p_first, rules)
         self.ids: list[int] = []
         self.logprobs: list[float] = []
         self.texts: list[str] = []
@@ -59,7 +68,8 @@ class Writer:
         text = self._stops.push(decoded)
 
         reason: FinishReason | None = None
-        if self._stops.stopped or (is_end if ends is None else ends):
+        is_stop = hidden and tokenizer.piece_of(token) in self._stop_strings  # the text would never show it
+        if self._stops.stopped or is_stop or (is_end if ends is None else ends):
             reason = "stop"
         elif self._guard and self._guard.trips(token):
             reason = "loop"

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 class StopScanner:
     """Ends as soon as the text holds a stop string, before the one that starts earliest. Empty ones are ignored."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], *, include: bool = False) -> None:
+        """With `include`, the text ends after the stop string."""
+        self._include = include
         self._stops = [stop for stop in stops if stop]
         self._held = ""
         self.stopped = False
@@ -16,10 +18,11 @@ class StopScanner:
         if self.stopped:
             return ""
         text = self._held + text
-        starts = [start for stop in self._stops if (start := text.find(stop)) >= 0]
-        if starts:
+        found = [(start, start + len(stop)) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if found:
             self.stopped, self._held = True, ""
-            return text[: min(starts)]
+            start, end = min(found)
+            return text[: end if self._include else start]
         safe = min((_unfinished_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
