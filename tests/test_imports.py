@@ -20,6 +20,7 @@ LEVELS = [
     {"layers"},
     {"families"},
     {"engine"},
+    {"documents"},
     {"api"},
     {"__init__"},
     {"server", "batch", "verify", "bench"},

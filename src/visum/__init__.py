@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from visum.api.loading import load
     from visum.api.model import Model
     from visum.api.stream import Stream
+    from visum.documents.blocks import Block
+    from visum.documents.pages import Document, Page
     from visum.engine.messages import Message
     from visum.engine.options import Options
     from visum.engine.results import Answer, Piece, Token
@@ -20,8 +22,10 @@ __version__ = "0.1.0"
 __all__ = [
     "Answer",
     "BackendError",
+    "Block",
     "ContextError",
     "Conversation",
+    "Document",
     "Error",
     "Finding",
     "Findings",
@@ -30,6 +34,7 @@ __all__ = [
     "Model",
     "ModelError",
     "Options",
+    "Page",
     "Piece",
     "RequestError",
     "Stream",
@@ -41,12 +46,15 @@ __all__ = [
 # Imported on first use, so that `visum --help` and a bad command line need no NumPy.
 _HOMES = {
     "Answer": "engine.results",
+    "Block": "documents.blocks",
     "Conversation": "api.conversation",
+    "Document": "documents.pages",
     "Finding": "api.grounding",
     "Findings": "api.grounding",
     "Message": "engine.messages",
     "Model": "api.model",
     "Options": "engine.options",
+    "Page": "documents.pages",
     "Piece": "engine.results",
     "Stream": "api.stream",
     "Token": "engine.results",

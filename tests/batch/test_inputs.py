@@ -6,7 +6,7 @@ import pytest
 from batch.jobs import save_document, save_pictures
 
 import visum
-from visum.batch.inputs import Inputs
+from visum.documents.inputs import Inputs
 
 
 def found(*names, listing=None, **settings):

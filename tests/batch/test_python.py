@@ -9,9 +9,9 @@ from batch.jobs import PATIENCE, save_document, save_pictures
 
 import visum
 from visum.batch import Answerer, answer_files
-from visum.batch.inputs import Item
 from visum.batch.job import Job
 from visum.batch.runner import answer_items
+from visum.documents.inputs import Item
 
 LOAD = {"precision": "exact", "threads": 1}
 

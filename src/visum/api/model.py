@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from visum.api.conversation import Conversation
 from visum.api.grounding import Findings, read_findings, task_prompt
@@ -23,6 +23,10 @@ from visum.layers.decoder import IMAGE_ROW, Decoder
 from visum.layers.encoder import Encoder
 from visum.media.images import ImageSource, read_image
 from visum.text.template import ChatTemplate
+
+if TYPE_CHECKING:
+    from visum.documents.pages import Document, Page
+    from visum.media.files import FileSource
 
 
 class Model:
@@ -112,6 +116,29 @@ class Model:
         findings = read_findings(answer.text, (pixels.shape[1], pixels.shape[0]))
         findings.answer = answer
         return findings
+
+    def read(
+        self,
+        path: "FileSource",
+        *,
+        pages: str | None = None,
+        dpi: float | None = None,
+        recipe: str | None = None,
+        progress: "Callable[[Page], None] | None" = None,
+        **options: Unpack[Options],
+    ) -> "Document":
+        """Read a PDF, a TIFF, a picture or a folder of them, by the model's recipe or the one that is named.
+
+        `pages` chooses some, as in "1-3,7,10-". `progress` is called with each page as it finishes. A page that was
+        not read well gives a warning, and has a `problem`.
+        """
+        from visum.api.reading import read
+
+        return read(self, path, pages, dpi, recipe, progress, options)
+
+    def has_token(self, text: str) -> bool:
+        """Whether the vocabulary has this text as one token."""
+        return self._family.tokenizer.id_of(text) is not None
 
     def check_locates(self) -> None:
         """Raise, with the remedy, unless the model `locates`."""

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from visum.api.loading import load as load_model
-from visum.batch.inputs import choose_pages
 from visum.batch.job import Line, make_job
 from visum.batch.runner import PARALLEL, Runner
+from visum.documents.inputs import choose_pages
 from visum.engine.options import Options
 from visum.errors import ImageError, RequestError
 from visum.media.images import read_image

@@ -16,13 +16,13 @@ from unittest import mock
 from urllib.parse import urlsplit
 
 from visum.api.loading import load as load_model
-from visum.batch.disk_set import DiskSet
 from visum.batch.identity import fingerprint
-from visum.batch.inputs import Item
 from visum.batch.job import Job, Line
 from visum.batch.resume import Remaining
 from visum.batch.runner import answer_items
 from visum.checkpoint.sources import open_model
+from visum.documents.disk_set import DiskSet
+from visum.documents.inputs import Item
 from visum.errors import BackendError, Error, ModelError, RequestError
 
 LOCAL = "local"  # Ray's own word for a new instance on this machine

@@ -8,8 +8,8 @@ from typing import Any, TextIO
 
 from visum.api.coco import write_coco
 from visum.api.grounding import Finding
-from visum.batch.disk_set import DiskSet
 from visum.batch.job import Job, Line
+from visum.documents.disk_set import DiskSet
 
 _NUMBER = re.compile(r"-[0-9.,]*[0-9]([eE][-+]?[0-9]+)?")
 # The full-width signs start a formula in East Asian editions of Excel.

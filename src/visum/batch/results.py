@@ -11,9 +11,9 @@ from typing import Any, BinaryIO, Self, TextIO
 
 from filelock import FileLock, Timeout
 
-from visum.batch.disk_set import DiskSet
 from visum.batch.job import Line
 from visum.batch.storage import check_target, replacing, sync_folder, writing
+from visum.documents.disk_set import DiskSet
 from visum.errors import RequestError
 
 FORMAT, VERSION = "visum-batch", 1

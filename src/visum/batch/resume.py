@@ -3,10 +3,10 @@
 import os
 from collections.abc import Iterator
 
-from visum.batch.disk_set import DiskSet
-from visum.batch.inputs import Inputs, Item
 from visum.batch.job import Line
 from visum.batch.results import Results
+from visum.documents.disk_set import DiskSet
+from visum.documents.inputs import Inputs, Item
 
 
 class Remaining:

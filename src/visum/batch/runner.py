@@ -11,8 +11,8 @@ from typing import TypeVar, Unpack
 
 from visum.api.model import Model
 from visum.api.stream import Stream
-from visum.batch.inputs import Inputs, Item
 from visum.batch.job import Job, Line, make_job
+from visum.documents.inputs import Inputs, Item
 from visum.engine.options import Options
 from visum.errors import Error
 from visum.media.pages import DEFAULT_DPI, Document

@@ -13,10 +13,10 @@ from visum.cli.pictures import MEDIA_MARKER, RAW_MARKER
 from visum.cli.terminal import exit_on_interrupt, note
 
 if TYPE_CHECKING:
-    from visum.batch.inputs import Inputs
     from visum.batch.job import Job, Line
     from visum.batch.results import Results
     from visum.batch.resume import Remaining
+    from visum.documents.inputs import Inputs
 
 _OTHER_TABLES = (".tsv", ".xls", ".xlsx", ".ods", ".parquet")
 
@@ -130,7 +130,7 @@ def _check_formats(arguments: argparse.Namespace) -> None:
 
 
 def _inputs(arguments: argparse.Namespace, outputs: list[Path]) -> "Inputs":
-    from visum.batch.inputs import Inputs
+    from visum.documents.inputs import Inputs
 
     if not (arguments.paths or arguments.files_from):
         arguments.refuse("there is no input. Name files or folders, or a list of them with --files-from.")

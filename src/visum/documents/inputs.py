@@ -7,15 +7,17 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from visum.batch.disk_set import DiskSet
+from visum.documents.disk_set import DiskSet
 from visum.errors import ImageError, RequestError
-from visum.media.files import detect_format, open_file
+from visum.media.files import FileSource, detect_format, open_file
 from visum.media.pages import Document, PageRanges, parse_pages
 
 LONGEST_LIST_LINE = 32_768
 
 _STDIN = 0
-_PICTURE_SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|png|webp|gif|bmp|tiff?|avif|hei[cf]|hif|jp2|j2k|p[bgpn]m|pdf)", re.I)
+_PICTURE_SUFFIX = re.compile(
+    r"\.(jpe?g|jpe|jfif|png|webp|gif|bmp|tiff?|avif|hei[cf]|hif|jp2|j2k|jxl|p[bgpn]m|pdf)", re.I
+)
 # Archives and mail can look like a PDF, camera raw files like a TIFF, and plain text like a PNM.
 _WEAK_SIGNATURES = ("PDF", "TIFF", "PNM")
 _SYSTEM_NAMES = {"__macosx", "$recycle.bin", "#recycle", "system volume information", "lost+found", "@eadir"}
@@ -109,7 +111,7 @@ class Inputs:
             yield from (Item(name, path, page) for page in pages)
 
 
-def choose_pages(file: str | bytes, ranges: PageRanges | None) -> Iterator[int]:
+def choose_pages(file: FileSource, ranges: PageRanges | None) -> Iterator[int]:
     """The chosen pages of a document, or page 1 of a plain picture."""
     if isinstance(file, str) and os.path.exists(file) and not (os.path.isfile(file) or os.path.isdir(file)):  # noqa: PTH110, PTH112, PTH113
         raise ImageError(f"{file} is a pipe or a device, which cannot be read twice. Save it as a file.")

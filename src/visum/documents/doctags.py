@@ -1,0 +1,123 @@
+"""The blocks of a DocTags answer. docling-core parses it; this keeps it from losing text, and takes its items."""
+
+import re
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from PIL import Image
+
+from visum.documents.blocks import Block, Box, Cell, table_block
+
+_GRID = 500  # a place is given in this many steps across the page, and as many down
+_PLACES = re.compile(r"<loc_(\d{1,9})>" * 4)
+_NUMBERED_TAG = re.compile(r"</?(?:(?:loc|key|value|link|section_header_level)_\d+|_[^<>]+_)>")
+_LESS_THAN = "\ufdd0"  # a noncharacter, which stands in for a "<" of the text while docling-core looks for tags
+_CONTAINERS = {"otsl": "<nl>", "ordered_list": "</list_item>", "unordered_list": "</list_item>"}  # and what ends a row
+
+
+def read_doctags(answer: str, size: tuple[int, int]) -> tuple[list[Block], bool]:
+    """The blocks on a page of this width and height, and whether they hold all of the answer's text."""
+    from docling_core.types.doc.document import ContentLayer, DoclingDocument, DocTagsDocument
+
+    tags = re.sub(r"<[^<>]{0,60}>|<", _hide_unless_tag, answer.partition("</doctag>")[0])
+    written = _letters(re.sub(r"<[^<>]*>", "", tags))
+    tags = _close_last_container(_PLACES.sub(_proper_box, tags))
+    # docling-core gives the places of list items only if it has a picture, and in that picture's pixels.
+    pages = DocTagsDocument.from_doctags_and_image_pairs([tags], [Image.new("L", (_GRID, _GRID))])
+    try:
+        document = DoclingDocument.load_from_doctags(pages)
+    except (ValueError, LookupError):  # such as a table whose merged cells contradict each other
+        return [], False
+    placed: set[str] = set()
+    items = (item for item, _ in document.iterate_items(included_content_layers=set(ContentLayer)))
+    blocks = []
+    for item in _with_captions_in_place(items, document):
+        if item.self_ref not in placed:
+            placed.add(item.self_ref)
+            blocks += _blocks(item, size)
+    return blocks, _letters("".join(block.text for block in blocks)) >= written
+
+
+def _hide_unless_tag(match: re.Match[str]) -> str:
+    is_tag = match[0] in _known_tags() or _NUMBERED_TAG.fullmatch(match[0])
+    return match[0] if is_tag else match[0].replace("<", _LESS_THAN)
+
+
+@cache
+def _known_tags() -> frozenset[str]:
+    from docling_core.types.doc.labels import PictureClassificationLabel
+    from docling_core.types.doc.tokens import DocumentToken
+
+    classes = (f"<{label.value}>" for label in PictureClassificationLabel)
+    return frozenset([*DocumentToken.get_special_tokens(), *classes])
+
+
+def _letters(text: str) -> int:
+    return sum(map(str.isalnum, text))
+
+
+def _proper_box(match: re.Match[str]) -> str:
+    """docling-core fails on a figure whose corners are swapped or equal."""
+    x1, y1, x2, y2 = (min(int(step), _GRID) for step in match.groups())
+    left, top = min(x1, x2, _GRID - 1), min(y1, y2, _GRID - 1)
+    return "".join(f"<loc_{step}>" for step in (left, top, max(x1, x2, left + 1), max(y1, y2, top + 1)))
+
+
+def _close_last_container(tags: str) -> str:
+    """An answer that was cut short keeps the whole rows of the table or list that it was in."""
+    for name, row_end in _CONTAINERS.items():
+        if tags.rfind(f"</{name}>") < tags.rfind(f"<{name}>") < tags.rfind(row_end):
+            return f"{tags.rpartition(row_end)[0]}{row_end}</{name}>"
+    return tags
+
+
+def _with_captions_in_place(items: Iterator[Any], document: Any) -> Iterator[Any]:
+    """docling-core puts a caption before its figure or table, wherever it is on the page."""
+    owners = {ref.cref: item for item in (*document.pictures, *document.tables) for ref in item.captions}
+    for item in items:
+        owner = owners.get(item.self_ref)
+        if owner and owner.prov and item.prov and item.prov[0].bbox.t > owner.prov[0].bbox.t:
+            yield owner
+        yield item
+
+
+def _blocks(item: Any, size: tuple[int, int]) -> Iterator[Block]:
+    kind, box = item.label.value, _box(item, size)
+    if kind in ("picture", "chart"):
+        yield Block("picture", "", box)
+        chart = item.meta and item.meta.tabular_chart
+        if chart and chart.chart_data.table_cells:
+            yield _table(chart.chart_data, box)
+    elif hasattr(item, "data"):
+        if item.data.table_cells:
+            yield _table(item.data, box)
+    elif hasattr(item, "graph"):
+        yield from (Block("text", _shown(cell.text), box) for cell in item.graph.cells)
+    elif not (text := _shown(item.text)):
+        return
+    elif kind in ("title", "section_header"):
+        yield Block("heading", text, box, level=1 if kind == "title" else min(item.level + 1, 6))
+    elif kind == "list_item":
+        yield Block(kind, text, box, marker=item.marker or "-")
+    else:
+        yield Block(kind, text, box)
+
+
+def _table(table: Any, box: Box | None) -> Block:
+    cells = (
+        Cell(_shown(cell.text), cell.start_row_offset_idx, cell.start_col_offset_idx, cell.row_span, cell.col_span)
+        for cell in table.table_cells
+    )
+    return table_block(tuple(cells), box)
+
+
+def _shown(text: str) -> str:
+    return text.replace(_LESS_THAN, "<").strip()
+
+
+def _box(item: Any, size: tuple[int, int]) -> Box | None:
+    if not item.prov:
+        return None
+    box, across, down = item.prov[0].bbox, size[0] / _GRID, size[1] / _GRID
+    return round(box.l * across), round(box.t * down), round(box.r * across), round(box.b * down)
