@@ -74,6 +74,44 @@ def test_takes_parts(body, expected):
     assert ChatTemplate("{% for m in messages %}" + body + "{% endfor %}", "t").takes_parts is expected
 
 
+@pytest.mark.parametrize("written", ["<|vision_start|><|image_pad|><|vision_end|>", "<start_of_image>", "<image>\n"])
+def test_what_a_template_writes_for_a_picture(written):
+    body = "{% for p in m.content %}{{ p.text | trim if p.type == 'text' else " + repr(written) + " }}{% endfor %}"
+    template = ChatTemplate("{% for m in messages %}<|start|>" + body + "<|end|>{% endfor %}", "t")
+    assert (template.takes_parts, template.image_text) == (True, written)
+
+
+def test_further_arguments_reach_the_template():
+    source = "{{ enable_thinking is defined and not enable_thinking }} {{ tools }}"
+    assert render(source) == "False None"
+    assert render(source, enable_thinking=False, tools=[1]) == "True [1]"
+
+
+@pytest.mark.parametrize(
+    ("on_system", "expected"),
+    [
+        ("{{ raise_exception('only user and assistant roles') }}", "[A\nB\nhi]yes[C\nmore]"),
+        ("", "[A\nB\nhi]yes[C\nmore]"),
+        ("({{ m.content }})", "(A)(B)[hi]yes(C)[more]"),
+    ],
+)
+def test_a_system_message_that_the_template_refuses_or_drops_opens_the_users_turn(on_system, expected):
+    source = "{% for m in messages %}{% if m.role == 'system' %}" + on_system
+    source += "{% elif m.role == 'user' %}[{{ m.content }}]{% else %}{{ m.content }}{% endif %}{% endfor %}"
+    turns = ("system", "A"), ("system", "B"), ("user", "hi"), ("assistant", "yes"), ("system", "C"), ("user", "more")
+    messages = [{"role": role, "content": content} for role, content in turns]
+    assert ChatTemplate(source, "t").render(messages, bos_token="", eos_token="") == expected
+
+
+def test_a_folded_system_message_goes_before_the_pictures():
+    source = "{% for m in messages if m.role == 'user' %}{% for p in m.content %}[{{ p.text or '<image>' }}]"
+    template = ChatTemplate(source + "{% endfor %}{% endfor %}", "t")
+    system, text = ({"type": "text", "text": text} for text in ("Be brief.", "What?"))
+    for parts, expected in ([text], "[Be brief.\nWhat?]"), ([{"type": "image"}, text], "[Be brief.\n][<image>][What?]"):
+        messages = [{"role": "system", "content": [system]}, {"role": "user", "content": parts}]
+        assert template.render(messages, bos_token="", eos_token="") == expected
+
+
 def test_files_are_read_in_the_order_of_transformers(tmp_path):
     assert read_template(tmp_path) is None
     named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "tokenizer"}]

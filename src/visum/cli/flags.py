@@ -18,19 +18,20 @@ _OLD_MARKER = "<__image__>"  # llama-mtmd-cli's, before it took audio too
 _ESCAPES = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"'": b"'", b'"': b'"', b"\\": b"\\"}
 
 
-def add_source_flags(parser: argparse.ArgumentParser) -> None:
+def add_source_flags(parser: argparse.ArgumentParser, default: str | None = None) -> None:
     """Which model: `arguments.model` and `arguments.mmproj`."""
     group = parser.add_argument_group("model")
-    source = group.add_mutually_exclusive_group(required=True)
+    source = group.add_mutually_exclusive_group(required=default is None)
     source.add_argument("-m", "--model", help="a checkpoint folder, a hub name, a GGUF file or ollama:NAME[:TAG]")
     hub = "a GGUF pair from the hub"
     source.add_argument("-hf", "-hfr", "--hf-repo", dest="model", type="hf:{}".format, metavar="REPO[:QUANT]", help=hub)
     group.add_argument("-mm", "--mmproj", metavar="FILE", help="the GGUF projector (default: the one beside the model)")
+    parser.set_defaults(model=default)
 
 
-def add_model_flags(parser: argparse.ArgumentParser, *, precision: str = "fast") -> None:
+def add_model_flags(parser: argparse.ArgumentParser, *, precision: str = "fast", default: str | None = None) -> None:
     """Which model, and how it runs."""
-    add_source_flags(parser)
+    add_source_flags(parser, default)
     add = parser.add_argument_group("how it runs").add_argument
     add("-t", "--threads", type=_automatic_below(1), metavar="N", help="default: the CPUs that the process may use")
     context = "tokens of prompt and answer together (default: the model's trained length)"

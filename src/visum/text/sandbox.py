@@ -25,10 +25,10 @@ def compile_template(source: str) -> Template:
     return _ENVIRONMENT.from_string(source)
 
 
-def render_template(template: Template, **variables: Any) -> str:
+def render_template(template: Template, variables: dict[str, Any]) -> str:
     _steps.set(0)
     parts, length = [], 0
-    for part in template.generate(**variables):
+    for part in template.generate(variables):
         length += len(part)
         _check_length(length)
         parts.append(part)

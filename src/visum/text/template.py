@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ _FAULTS = (
     TypeError,
     ValueError,
 )
+_PROBE = "first line\nsecond line"  # printing a list of parts, or its JSON, would escape the line break
+_PROBE_PART = {"type": "text", "text": _PROBE}
 
 
 class ChatTemplate:
@@ -41,39 +44,82 @@ class ChatTemplate:
         bos_token: str,
         eos_token: str,
         add_generation_prompt: bool = True,
+        **arguments: Any,
     ) -> str:
-        try:
-            return render_template(
-                self._template,
-                messages=messages,
-                bos_token=bos_token,
-                eos_token=eos_token,
-                add_generation_prompt=add_generation_prompt,
-                tools=None,
-                documents=None,
-            )
-        except _FAULTS as error:
-            raise self._broken(error) from error
+        """`arguments` are further variables of the template, such as `tools` or `enable_thinking`."""
+        if any(message["role"] == "system" for message in messages) and not self._takes_system:
+            messages = _fold_system(messages)
+        tokens = {"bos_token": bos_token, "eos_token": eos_token}
+        return self._render(messages, arguments | tokens | {"add_generation_prompt": add_generation_prompt})
 
     @cached_property
     def takes_parts(self) -> bool:
         """Whether a message's content can be a list of image and text parts, rather than a string."""
-        # Printing the list itself, or its JSON, would escape the line break.
-        text = {"type": "text", "text": "first line\nsecond line"}
+        return bool(self.image_text)
+
+    @cached_property
+    def image_text(self) -> str:
+        """What the template writes for an image part, such as "<start_of_image>". Empty if it takes no parts."""
+        with_image, without = (self._probe(user=parts) for parts in ([{"type": "image"}, _PROBE_PART], [_PROBE_PART]))
+        if _PROBE not in with_image:
+            return ""
+        extra = with_image.removeprefix(commonprefix([with_image, without]))  # noqa: RUF071
+        return extra[: max(len(with_image) - len(without), 0)]
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        """Some templates refuse a system message, and some leave it out without a word."""
+        if self.takes_parts:
+            return _PROBE in self._probe(system=[_PROBE_PART], user=[{"type": "text", "text": "?"}])
+        return _PROBE in self._probe(system=_PROBE, user="?")
+
+    def _probe(self, **contents: Any) -> str:
+        messages = [{"role": role, "content": content} for role, content in contents.items()]
         try:
-            with_image, without = (
-                self.render([{"role": "user", "content": parts}], bos_token="", eos_token="")
-                for parts in ([{"type": "image"}, text], [text])
-            )
+            return self._render(messages, {"bos_token": "", "eos_token": "", "add_generation_prompt": True})
         except (ModelError, RequestError):
-            return False
-        return text["text"] in with_image and with_image != without
+            return ""
+
+    def _render(self, messages: Sequence[Mapping[str, Any]], variables: dict[str, Any]) -> str:
+        try:
+            return render_template(
+                self._template, {"tools": None, "documents": None, **variables, "messages": messages}
+            )
+        except _FAULTS as error:
+            raise self._broken(error) from error
 
     def _broken(self, error: Exception) -> ModelError:
         return ModelError(
             f"the chat template of {self._origin} is broken ({str(error) or type(error).__name__}). "
             "Download the model again, or give another template with --chat-template."
         )
+
+
+def _fold_system(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """As in llama.cpp, a system message and a line break open the user's turn. With no such turn, it becomes one."""
+    backwards: list[Mapping[str, Any]] = []
+    for message in reversed(messages):
+        if message["role"] != "system":
+            backwards.append(message)
+        elif backwards and backwards[-1]["role"] == "user":
+            backwards[-1] = {**backwards[-1], "content": _joined(message["content"], backwards[-1]["content"])}
+        else:
+            backwards.append({**message, "role": "user"})
+    return backwards[::-1]
+
+
+def _joined(first: Any, second: Any) -> Any:
+    """Two contents, each a string or a list of parts, with a line break between them."""
+    if isinstance(first, str) and isinstance(second, str):
+        return f"{first}\n{second}"
+    parts: list[Any] = []
+    for content in first, "\n", second:
+        for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+            if parts and parts[-1]["type"] == part["type"] == "text":  # a template may trim or separate parts
+                parts[-1] = {"type": "text", "text": parts[-1]["text"] + part["text"]}
+            else:
+                parts.append(part)
+    return parts
 
 
 def read_template(folder: Path) -> ChatTemplate | None:
