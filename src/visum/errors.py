@@ -20,14 +20,16 @@ class RequestError(Error):
 class ContextError(RequestError):
     """The prompt does not fit the context."""
 
-    def __init__(self, prompt_tokens: int, context: int) -> None:
+    def __init__(self, prompt_tokens: int, context: int, exact: bool = True) -> None:
         super().__init__(prompt_tokens, context)
+        self.exact = exact  # if not, counting stopped at `prompt_tokens`
         self.prompt_tokens = prompt_tokens
         self.context = context
 
     def __str__(self) -> str:
         return (
-            f"the prompt needs {self.prompt_tokens} tokens and the context holds {self.context}, answer included. "
+            f"the prompt needs {'' if self.exact else 'at least '}{self.prompt_tokens} tokens and the context holds "
+            f"{self.context}, answer included. "
             "Use fewer images, less text, a lower --image-max-tokens, or a larger context (-c)."
         )
 

@@ -3,6 +3,7 @@
 Some within the size limits take llguidance minutes, or overflow its stack, and a thread can survive neither.
 """
 
+import faulthandler
 import json
 import subprocess
 import sys
@@ -27,7 +28,7 @@ def try_constraint(options: "Options", seconds: float) -> None:
 
 @lru_cache(maxsize=64)  # of those that passed
 def _try(constraint: str, seconds: float) -> None:
-    command = [sys.executable, "-P", "-m", __name__]
+    command = [sys.executable, "-P", "-m", __name__, str(seconds)]
     try:
         child = subprocess.run(command, input=constraint.encode(), capture_output=True, timeout=seconds, check=False)
     except subprocess.TimeoutExpired:
@@ -39,6 +40,8 @@ def _try(constraint: str, seconds: float) -> None:
 
 
 if __name__ == "__main__":
+    # The server may exit first. This watchdog is a native thread, and needs no GIL.
+    faulthandler.dump_traceback_later(float(sys.argv[1]) + 1, exit=True)
     threading.stack_size(_STACK_BYTES)
     try:
         ThreadPoolExecutor().submit(compile_grammar, json.load(sys.stdin)).result()
