@@ -1,76 +1,22 @@
-"""The real hub client against an in-memory hub: no socket is opened."""
+"""The real hub client against an in-memory hub."""
 
-import hashlib
-import importlib
+import json
 import shutil
 import subprocess
 import sys
+import threading
+import warnings
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import huggingface_hub
 import pytest
+from checkpoint.fake_hub import COMMIT
 from checkpoint.model_files import save_checkpoint, save_projector, save_text_model
 from huggingface_hub import constants
-from huggingface_hub.utils import _http, enable_progress_bars
 
-from visum.checkpoint import hub_client
 from visum.checkpoint.hub_cache import cache_folder
 from visum.checkpoint.sources import open_model
 from visum.errors import ModelError
-
-http = importlib.import_module(hub_client._HttpError.__module__.split(".")[0])
-COMMIT = "1" * 40
-
-
-class FakeHub:
-    """Serves `folder` as the repository user/Tiny."""
-
-    def __init__(self, folder):
-        self.folder, self.requests, self.fetched = folder, 0, []
-        self.online, self.gated, self.refused = True, False, None
-
-    def add_gguf(self, *names):
-        for name in names:
-            (self.folder / name).parent.mkdir(exist_ok=True)
-            (save_projector if "mmproj" in name.lower() else save_text_model)(self.folder / name)
-
-    def __call__(self, request):
-        self.requests += 1
-        path = request.url.path
-        if not self.online:
-            raise http.ConnectError("no route", request=request)
-        if "/user/Tiny" not in path:
-            return http.Response(404, headers={"X-Error-Code": "RepoNotFound"})
-        files = {f.relative_to(self.folder).as_posix(): f.read_bytes() for f in self.folder.rglob("*") if f.is_file()}
-        tags = {name: hashlib.sha1(name.encode() + data).hexdigest() for name, data in files.items()}
-        if "/tree/" in path:
-            tree = [{"type": "file", "path": name, "size": len(files[name]), "oid": tags[name]} for name in files]
-            return http.Response(200, json=tree)
-        if "/resolve/" not in path:
-            return http.Response(200, json={"id": "user/Tiny", "sha": COMMIT})
-        name = path.split(f"/{COMMIT}/")[1]
-        if self.gated:
-            return http.Response(401, headers={"X-Error-Code": "GatedRepo"})
-        if name == self.refused:
-            return http.Response(418)
-        if request.method == "GET":
-            self.fetched.append(name)
-        return http.Response(200, headers={"X-Repo-Commit": COMMIT, "ETag": tags[name]}, content=files[name])
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    (tmp_path / "remote").mkdir()
-    fake = FakeHub(tmp_path / "remote")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    for name in ("HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_IMPLICIT_TOKEN", "HF_HUB_DISABLE_XET"):
-        monkeypatch.setattr(constants, name, True)
-    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
-    enable_progress_bars()  # `visum verify` turns them off for its whole process
-    hooks = {"request": [_http.hf_request_event_hook]}
-    _http.set_client_factory(lambda: http.Client(transport=http.MockTransport(fake), event_hooks=hooks))
-    yield fake
-    _http.set_client_factory(_http.default_client_factory)
 
 
 def snapshot():
@@ -99,14 +45,11 @@ def test_progress_shows_on_a_terminal(hub, capsys, monkeypatch):
     assert "100%" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("keep_listing", [True, False])
-def test_a_cached_model_needs_neither_the_network_nor_the_slow_imports(hub, keep_listing):
+def test_a_cached_model_needs_neither_the_network_nor_the_slow_imports(hub):
     hub.add_gguf("m-Q8_0.gguf", "mmproj.gguf")
     save_checkpoint(hub.folder)
     open_model("user/Tiny")
     open_model("hf:user/Tiny")
-    if not keep_listing:
-        shutil.rmtree(snapshot().parents[1] / "trees", ignore_errors=True)
     script = (
         "import sys; sys.modules.update(huggingface_hub=None, gguf=None, socket=None)\n"
         "from visum.checkpoint.sources import open_model\n"
@@ -131,7 +74,9 @@ def test_a_missing_small_file_is_fetched_if_the_hub_is_there(hub):
     open_model("user/Tiny")
     (snapshot() / "extra.json").unlink()
     hub.online = False
-    assert open_model("user/Tiny").settings("extra.json").values == {}
+    checkpoint = open_model("user/Tiny")
+    with pytest.raises(ModelError, match=r"extra\.json is not in the cache"):
+        checkpoint.settings("extra.json")
     with pytest.raises(ModelError, match="this is a checkpoint"):
         open_model("user/Tiny", save_projector(hub.folder.parent / "p"))
     hub.online = True
@@ -182,6 +127,10 @@ def test_a_given_projector_is_not_fetched(hub, tmp_path):
         ("user/Tiny", "config.json pytorch_model.bin", "only in pickle format"),
         ("hf:user/Tiny", "config.json model.safetensors", "this is a checkpoint"),
         ("hf:user/Tiny", "m.gguf", "no mmproj file"),
+        ("hf:user/Tiny", "m-00001-of-00002.gguf mmproj.gguf", "m-00002-of-00002.gguf of a split model is missing"),
+        ("user/Tiny", "config.json model.safetensors adapter_model.safetensors", "holds an adapter"),
+        ("user/Tiny", "adapter_config.json adapter_model.safetensors", "holds an adapter"),
+        ("user/Tiny@v9", "config.json model.safetensors", "no branch, tag or commit v9"),
         ("hf:user/Tiny:Q2_K", "m-Q8_0.gguf mmproj.gguf", "no Q2_K file. Choose from m-Q8_0.gguf"),
     ],
 )
@@ -212,6 +161,129 @@ def test_gated_unreachable_and_offline(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(ModelError, match="HF_HUB_OFFLINE forbids"):
         open_model("user/Tiny")
+
+
+@pytest.mark.parametrize(
+    ("status", "cause"), [(429, "limiting the rate.*Wait a few minutes"), (503, "HTTP 503.*later"), (403, "refused")]
+)
+def test_an_answer_of_the_hub_is_not_called_a_bad_connection(hub, status, cause):
+    hub.status = status
+    with pytest.raises(ModelError, match=cause) as caught:
+        open_model("user/Tiny")
+    assert "connection" not in str(caught.value)
+
+
+def test_a_failed_xet_download_is_put_into_words(hub, monkeypatch, tmp_path):
+    pytest.importorskip("hf_xet")
+
+    class Storage(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(404)
+
+    save_checkpoint(hub.folder)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet"))
+    with HTTPServer(("127.0.0.1", 0), Storage) as server:
+        hub.xet = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        with pytest.raises(ModelError, match=r"download failed.*HF_HUB_DISABLE_XET=1"):
+            open_model("user/Tiny")
+        server.shutdown()
+
+
+def fetch_one_by_one(*names):
+    """As transformers fills the cache, with no list of the repository's files."""
+    for name in names:
+        huggingface_hub.hf_hub_download("user/Tiny", name, cache_dir=cache_folder())
+
+
+@pytest.mark.parametrize("listed", [True, False])
+def test_a_part_of_a_model_in_the_cache_is_not_taken_for_the_whole(hub, listed):
+    (save_checkpoint(hub.folder) / "preprocessor_config.json").write_text('{"size": 3}')
+    some = ["config.json", "tokenizer.json", "model.safetensors"]
+    if listed:
+        huggingface_hub.snapshot_download("user/Tiny", allow_patterns=some, cache_dir=cache_folder())
+    else:
+        fetch_one_by_one(*some)
+    hub.online = False
+    with pytest.raises(ModelError, match=r"The cache lacks preprocessor_config\.json"):
+        open_model("user/Tiny")
+    hub.online = True
+    assert open_model("user/Tiny").settings("preprocessor_config.json").values == {"size": 3}
+    assert hub.fetched.count("model.safetensors") == 1
+
+
+def test_a_cache_with_no_list_serves_without_the_hub_and_says_what_it_cannot_know(hub):
+    (save_checkpoint(hub.folder) / "preprocessor_config.json").write_text("{}")
+    (hub.folder / "chat_template.jinja").write_text("x")
+    fetch_one_by_one(*(path.name for path in hub.folder.iterdir()))
+    hub.online = False
+    with pytest.warns(
+        UserWarning, match="has no processor_config.json, generation_config.json, tokenizer_config.json,"
+    ):
+        open_model("user/Tiny")
+    hub.online = True
+    for name in ("processor_config.json", "generation_config.json", "tokenizer_config.json"):
+        with pytest.raises(huggingface_hub.errors.EntryNotFoundError):
+            fetch_one_by_one(name)
+    hub.online = False
+    with warnings.catch_warnings(action="error"):
+        assert sorted(open_model("user/Tiny").tensors) == ["a.weight", "b.weight"]
+
+
+def test_a_whole_model_that_another_program_cached_needs_no_network(hub):
+    save_checkpoint(hub.folder)
+    huggingface_hub.snapshot_download("user/Tiny", cache_dir=cache_folder())
+    hub.requests = 0
+    assert (open_model("user/Tiny").folder, hub.requests) == (snapshot(), 0)
+
+
+def edition(name, **options):
+    return open_model(name, **options).config.values["edition"]
+
+
+@pytest.mark.parametrize("revision", ["v1.0", "refs/pr/3", COMMIT])
+def test_a_revision_is_named_after_an_at_sign(hub, revision):
+    save_checkpoint(hub.folder, edition=1)
+    hub.tag("v1.0" if revision == COMMIT else revision)
+    save_checkpoint(hub.folder, edition=2)
+    assert (edition(f"user/Tiny@{revision}"), edition("user/Tiny")) == (1, 2)
+    hub.requests = 0
+    assert (edition(f"user/Tiny@{revision}"), edition("user/Tiny"), hub.requests) == (1, 2, 0)
+
+
+@pytest.mark.parametrize("name", ["hf:user/Tiny:F16@old", "user/Tiny@old:F16"])
+def test_a_revision_of_a_gguf_pair(hub, name):
+    hub.add_gguf("m-F16.gguf", "m-Q8_0.gguf", "mmproj.gguf")
+    hub.tag("old")
+    (hub.folder / "m-F16.gguf").unlink()
+    assert open_model(name).text.path == snapshot() / "m-F16.gguf"
+
+
+def test_a_refresh_takes_the_newer_commit_and_a_failed_one_loses_nothing(hub):
+    save_checkpoint(hub.folder, edition=1)
+    assert edition("user/Tiny") == 1
+    hub.tag("old")
+    save_checkpoint(hub.folder, sharded=True, edition=2)
+    (hub.folder / "model.safetensors").unlink()
+    hub.refused = "model-00002-of-00002.safetensors"
+    with pytest.raises(ModelError, match="HTTP 418"):
+        edition("user/Tiny", refresh=True)
+    hub.online, hub.refused = False, None
+    with pytest.raises(ModelError, match="could not be reached"):
+        edition("user/Tiny", refresh=True)
+    assert edition("user/Tiny") == 1
+    hub.online = True
+    assert [edition("user/Tiny", refresh=refresh) for refresh in (False, True, False)] == [1, 2, 2]
+
+
+def test_an_update_by_another_program_is_followed(hub):
+    save_checkpoint(hub.folder, edition=1)
+    assert edition("user/Tiny") == 1
+    hub.tag("old")
+    (hub.folder / "config.json").write_text(json.dumps({"edition": 2}))
+    huggingface_hub.snapshot_download("user/Tiny", cache_dir=cache_folder())
+    assert edition("user/Tiny") == 2
 
 
 def test_the_order_of_the_cache_variables(tmp_path, monkeypatch):

@@ -1,10 +1,9 @@
-import json
 from pathlib import Path
 
 import pytest
 from checkpoint.model_files import save_checkpoint, save_projector, save_text_model
 
-from visum.checkpoint import hub, ollama
+from visum.checkpoint import hub
 from visum.checkpoint.sources import open_model
 from visum.errors import ModelError
 
@@ -14,8 +13,6 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.delenv("OLLAMA_MODELS", raising=False)
-    monkeypatch.setattr(ollama, "_LINUX_SERVICE_STORE", tmp_path / "service")
     monkeypatch.setattr(hub.HubModel, "download", lambda *_: pytest.fail("went to the hub"))
 
 
@@ -112,57 +109,6 @@ def test_wrong_files_say_what_is_wrong(tmp_path, model, mmproj, cause):
     (tmp_path / "empty").mkdir()
     with pytest.raises(ModelError, match=cause):
         open_model(model, mmproj)
-
-
-TEXT_BLOB, PROJECTOR_BLOB = "sha256-" + "a" * 64, "sha256-" + "b" * 64
-LAYERS = {"model": "sha256:" + "a" * 64, "template": "sha256:" + "c" * 64, "projector": "sha256:" + "b" * 64}
-
-
-def save_ollama(store, name, layers=LAYERS):
-    (store / "blobs").mkdir(parents=True)
-    save_text_model(store / "blobs" / TEXT_BLOB)
-    save_projector(store / "blobs" / PROJECTOR_BLOB)
-    manifest = store / "manifests" / name
-    manifest.parent.mkdir(parents=True)
-    entries = [{"mediaType": f"application/vnd.ollama.image.{kind}", "digest": d} for kind, d in layers.items()]
-    manifest.write_text(json.dumps({"schemaVersion": 2, "layers": entries}))
-
-
-@pytest.mark.parametrize(
-    ("name", "manifest", "store"),
-    [
-        ("llava", "registry.ollama.ai/library/llava/latest", ".ollama/models"),
-        ("LLaVA:7B-q4_k_m", "registry.ollama.ai/library/llava/7b-q4_K_M", "service"),
-        ("someone/nano", "registry.ollama.ai/someone/nano/latest", "chosen"),
-        ("hf.co/user/repo:Q8_0", "hf.co/user/repo/Q8_0", "chosen"),
-    ],
-)
-def test_ollama_names(tmp_path, monkeypatch, name, manifest, store):
-    save_ollama(tmp_path / store, manifest)
-    if store == "chosen":
-        monkeypatch.setenv("OLLAMA_MODELS", "~/chosen")
-    before = sorted(tmp_path.rglob("*"))
-    assert names(open_model(f"ollama:{name}")) == (TEXT_BLOB, PROJECTOR_BLOB)
-    assert sorted(tmp_path.rglob("*")) == before
-    assert names(open_model(f"ollama:{name}", save_projector(tmp_path / "own"))) == (TEXT_BLOB, "own")
-
-
-@pytest.mark.parametrize(
-    ("name", "layers", "cause"),
-    [
-        ("llava", LAYERS, r"no such model .*it has the tags 7b\).*ollama pull llava"),
-        ("../llava", LAYERS, "not a model name"),
-        ("llava:7b", {"model": LAYERS["model"]}, "no projector layer"),
-        ("llava:7b", {}, "no GGUF model layer"),
-        ("llava:7b", LAYERS | {"adapter": LAYERS["model"]}, "adapters are unsupported"),
-        ("llava:7b", LAYERS | {"model": "../../x"}, "digest is not valid"),
-        ("llava:7b", LAYERS | {"projector": LAYERS["template"]}, "projector blob is missing"),
-    ],
-)
-def test_ollama_failures(tmp_path, name, layers, cause):
-    save_ollama(tmp_path / "service", "registry.ollama.ai/library/llava/7b", layers)
-    with pytest.raises(ModelError, match=cause):
-        open_model(f"ollama:{name}")
 
 
 @pytest.mark.parametrize(

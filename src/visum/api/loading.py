@@ -8,9 +8,11 @@ import time
 import warnings
 
 from visum.api.model import Model
+from visum.api.sources import open_model, preset_of
 from visum.backends import open_backends
 from visum.checkpoint.folder import Checkpoint
-from visum.checkpoint.sources import open_model
+from visum.checkpoint.settings import Settings
+from visum.engine.generation import check_generation
 from visum.engine.messages import choose_template
 from visum.engine.options import check_number
 from visum.errors import Error, RequestError
@@ -36,11 +38,13 @@ def load(
     parallel: int = 8,
     cache_mb: int = 1024,
     progress: bool = False,
+    refresh: bool = False,
 ) -> Model:
     """Load a checkpoint folder, a hub name, a GGUF file, `hf:user/repo[:quant]` or `ollama:name[:tag]`.
 
     `parallel` answers run at once, and others wait. `cache_mb` bounds the encoded pictures and prompt states that
-    are kept between requests. With `progress`, a download shows a bar.
+    are kept between requests. With `progress`, a download shows a bar. A hub name may end in `@revision`; with
+    `refresh`, the hub is asked for a newer commit than the cached one.
     """
     if precision not in ("exact", "fast"):
         raise RequestError(f"precision must be exact or fast, not {precision!r}.")
@@ -51,13 +55,19 @@ def load(
 
     started = time.perf_counter()
     backends = open_backends(backend, precision, threads, device)
-    source = open_model(model, mmproj, progress=progress)
+    source = open_model(model, mmproj, progress=progress, refresh=refresh)
     family = open_family(source)
     if context and (window := family.decoder.sliding_window) and context > window:
         raise RequestError(
             f"a context of {context} is past the sliding window of {model}, which visum does not compute. "
             f"Use a context (-c) of at most {window}."
         )
+    preset = preset_of(source, model, own_template=chat_template is not None)
+    if preset.generation:
+        family.generation = Settings({**family.generation.values, **preset.generation}, f"{model}'s Modelfile")
+    check_generation(family.generation)
+    if not context and preset.context:
+        context = min(preset.context, family.decoder.sliding_window or preset.context)
     programs = family.record()
     template = None if chat_template is None else choose_template(family, chat_template)
     if family.licence:

@@ -3,6 +3,7 @@
 import json
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -28,6 +29,7 @@ class Checkpoint:
     def __init__(self, folder: Path, name: str) -> None:
         self.folder = folder
         self.name = name
+        self.uncached: frozenset[str] = frozenset()  # files that its hub repository has and the folder lacks
         self._settings: dict[str, Settings] = {}
         refuse_adapter(str(folder), [name for name in _ADAPTER_FILES if (folder / name).exists()])
         if not (folder / CONFIG).is_file():
@@ -36,6 +38,8 @@ class Checkpoint:
 
     def settings(self, filename: str) -> Settings:
         """One of the folder's JSON files; empty if it is absent."""
+        if filename in self.uncached:
+            raise ModelError(f"{self.folder}: {filename} is not in the cache. Run again when the hub can be reached.")
         if filename not in self._settings:
             path = self.folder / filename
             self._settings[filename] = Settings.from_json(path) if path.is_file() else Settings({}, str(path))
@@ -65,10 +69,13 @@ class Checkpoint:
     def tensors(self) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
         for name in self.weight_files():
-            if not (self.folder / name).is_file():
-                raise self._missing(name)
-            tensors |= _read_safetensors(self.folder / name)
+            tensors |= self._read(name)
         return tensors
+
+    def _read(self, name: str) -> dict[str, Tensor]:
+        if not (self.folder / name).is_file():
+            raise self._missing(name)
+        return _read_safetensors(self.folder / name)
 
     def _missing(self, name: str) -> ModelError:
         if name != WEIGHTS:
@@ -106,12 +113,16 @@ def _read_safetensors(path: Path) -> dict[str, Tensor]:
         safe_open(path, "numpy")
     except SafetensorError as error:
         raise ModelError(f"{path}: the file is truncated or damaged ({error}). Download it again.") from error
+    return safetensors_views(file, json.loads(file.data[8:start]), start)
+
+
+def safetensors_views(file: MappedFile, header: dict[str, Any], start: int) -> dict[str, Tensor]:
     tensors = {}
-    for name, entry in json.loads(file.data[8:start]).items():
+    for name, entry in header.items():
         if name == "__metadata__" or (entry["dtype"] in _INTEGER_TYPES and not name.endswith("weight")):
             continue  # buffers such as position_ids
         if entry["dtype"] not in _FLOAT_TYPES:
-            raise ModelError(f"{path}: {name} has the unsupported type {entry['dtype']}. {_USE_ORIGINAL}")
+            raise ModelError(f"{file.path}: {name} has the unsupported type {entry['dtype']}. {_USE_ORIGINAL}")
         tensors[name] = file.tensor(
             _FLOAT_TYPES[entry["dtype"]], tuple(entry["shape"]), start + entry["data_offsets"][0]
         )

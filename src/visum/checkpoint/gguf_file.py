@@ -21,10 +21,16 @@ class GgufFile:
 
     def __init__(self, path: Path) -> None:
         self.path = Path(path)
-        self.metadata, self.tensors = _read(self.path)
+        self.metadata, self.tensors = self._read(self.path)
         if _split_value(self.metadata, "count") > 1:
             self._join_parts()
         self.architecture: str = self.metadata.string(_ARCHITECTURE)
+
+    def _read(self, path: Path) -> tuple[Settings, dict[str, Tensor]]:
+        return read_gguf(MappedFile(path))
+
+    def _exists(self, path: Path) -> bool:
+        return path.is_file()
 
     def _join_parts(self) -> None:
         count = _split_value(self.metadata, "count")
@@ -36,9 +42,9 @@ class GgufFile:
             )
         parts = []
         for path in paths:
-            if not path.is_file():
+            if not self._exists(path):
                 raise ModelError(f"{path}: this part of a split model is missing. Download all {count} parts.")
-            parts.append((self.metadata, self.tensors) if path == self.path else _read(path))
+            parts.append((self.metadata, self.tensors) if path == self.path else self._read(path))
         self.path, self.metadata = paths[0], parts[0][0]
         self.tensors = {name: tensor for _, tensors in parts for name, tensor in tensors.items()}
         places = [(_split_value(metadata, "no"), _split_value(metadata, "count")) for metadata, _ in parts]
@@ -76,10 +82,9 @@ def part_names(name: str) -> list[str]:
     return [f"{stem}-{index + 1:05}{of}{count}{suffix}" for index in range(int(count))]
 
 
-def _read(path: Path) -> tuple[Settings, dict[str, Tensor]]:
-    file = MappedFile(path)
+def read_gguf(file: MappedFile) -> tuple[Settings, dict[str, Tensor]]:
     header = HeaderReader(file)
-    metadata = Settings(dict(header.metadata()), str(path))
+    metadata = Settings(dict(header.metadata()), str(file.path))
     alignment = metadata.integer("general.alignment") if "general.alignment" in metadata else _DEFAULT_ALIGNMENT
     tensors = header.tensors(alignment)
     file.release()

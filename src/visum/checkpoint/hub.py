@@ -1,134 +1,156 @@
 """Which files of a hub repository make up a model. The cache is tried first, with no network call."""
 
-import re
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from visum.checkpoint.folder import CONFIG, WEIGHTS, WEIGHTS_INDEX, Checkpoint, no_weights
-from visum.checkpoint.gguf_file import part_names
+from visum.checkpoint.folder import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    WEIGHTS,
+    WEIGHTS_INDEX,
+    Checkpoint,
+    no_weights,
+    refuse_adapter,
+)
+from visum.checkpoint.gguf_file import GgufFile
 from visum.checkpoint.hub_cache import Snapshot, cached_snapshot
+from visum.checkpoint.hub_gguf import all_parts, choose_pair, gguf_models, no_pair
+from visum.checkpoint.pairing import GgufPair
 from visum.errors import ModelError
 
-HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?", re.ASCII)
+if TYPE_CHECKING:
+    from visum.checkpoint.hub_client import Commit
 
 _SMALL_SUFFIXES = (".json", ".txt", ".jinja")
 _TOKENIZER_FILES = ({"tokenizer.json"}, {"vocab.json", "merges.txt"})
-_DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")  # llama.cpp's order; after them it takes the first file
-_NOT_A_TEXT_MODEL = re.compile(r"mmproj|imatrix|(mtp|dflash|eagle3|dspark)-", re.IGNORECASE)
-_BITS = re.compile(r"(?<![a-z0-9])(?:[it]?q|b?f|fp)(\d+)", re.IGNORECASE)
+_PREPROCESSOR, _PROCESSOR = "preprocessor_config.json", "processor_config.json"
+_TEMPLATES = ("chat_template.jinja", "chat_template.json")
+_SETTINGS = (_PREPROCESSOR, _PROCESSOR, "generation_config.json", "tokenizer_config.json", *_TEMPLATES)
+_TOKEN_LISTS = ("tokenizer.json", "added_tokens.json", "special_tokens_map.json")
 
 GgufPaths = tuple[Path, Path | None]
+Check = Callable[[Checkpoint | GgufPair], object]
 
 
 @dataclass(frozen=True)
 class HubModel:
     repo: str
+    revision: str
     quant: str | None
     gguf_only: bool
-    need_projector: bool
+    projector: Path | None  # the user's own, in place of the repository's
 
     def cached(self) -> Checkpoint | GgufPaths | None:
-        snapshot = cached_snapshot(self.repo)
-        return self._whole(snapshot, snapshot.listed) if snapshot else None
+        """The model, if the cache is known to have all of it."""
+        snapshot = cached_snapshot(self.repo, self.revision)
+        if not snapshot or snapshot.listed is None:
+            return None
+        model = self._usable(snapshot)
+        if isinstance(model, Checkpoint):
+            refuse_adapter(self.repo, snapshot.listed)
+            return None if model.uncached else model
+        return model
 
-    def download(self, progress: bool) -> Checkpoint | GgufPaths:
-        from visum.checkpoint import hub_client
+    def download(self, progress: bool, check: Check | None, refresh: bool) -> Checkpoint | GgufPaths:
+        from visum.checkpoint.hub_client import Commit, UnreachableError
 
         try:
-            files = hub_client.list_files(self.repo)
-        except hub_client.UnreachableError:
-            # Another program may have cached less than would be fetched here, and yet enough.
-            snapshot = cached_snapshot(self.repo)
-            if snapshot and (model := self._whole(snapshot, snapshot.present)):
-                return model
-            if snapshot and self.gguf_only and CONFIG in snapshot.present and not _gguf_models(snapshot.listed):
-                raise self._no_pair(snapshot.listed) from None
-            raise
+            commit = Commit(self.repo, self.revision, progress)
+        except UnreachableError as error:
+            if refresh or not (snapshot := cached_snapshot(self.repo, self.revision)):
+                raise
+            return self._without_hub(snapshot, error)
+        model = self._fetch(commit, check)
+        commit.adopt()
+        cached_snapshot(self.repo, self.revision)  # so that the next start is already a quick one
+        return model
+
+    def _fetch(self, commit: "Commit", check: Check | None) -> Checkpoint | GgufPaths:
+        from visum.checkpoint.hub_preview import CheckpointPreview, GgufPreview
+
+        files = sorted(commit.files)
         if self._is_checkpoint(files):
+            refuse_adapter(self.repo, files)
             if WEIGHTS not in files and WEIGHTS_INDEX not in files:
                 raise no_weights(self.repo, files)
             # The small files come first: they name the shards, and may rule the model out.
-            checkpoint = self._checkpoint(hub_client.download(self.repo, _small_files(files), progress))
-            return self._checkpoint(hub_client.download(self.repo, checkpoint.weight_files(), progress))
-        pair = self._choose_pair(files)
+            folder = commit.download(_small_files(files))
+            weights = self._checkpoint(folder).weight_files()
+            if absent := set(weights) - set(files):
+                raise ModelError(f"{self.repo}: its index lists {min(absent)}, which it lacks. Use another revision.")
+            if check and not all((folder / name).is_file() for name in weights):
+                check(CheckpointPreview(folder, self.repo.split("/")[1], commit))
+            return self._checkpoint(commit.download(weights))
+        pair = choose_pair(files, self.quant, self.projector is None)
         if pair is None:
-            raise self._no_pair(files)
-        return _paths(hub_client.download(self.repo, _all_parts(pair), progress), pair)
+            raise no_pair(self.repo, files, self.quant)
+        if absent := set(all_parts(pair)) - set(files):
+            raise ModelError(f"{self.repo}: the part {min(absent)} of a split model is missing. Choose another QUANT.")
+        if check:
+            projector = GgufFile(self.projector) if self.projector else GgufPreview(commit, pair[1])
+            check(GgufPair(GgufPreview(commit, pair[0]), projector))
+        return _paths(commit.download(all_parts(pair)), pair)
 
-    def _whole(self, snapshot: Snapshot, files: list[str]) -> Checkpoint | GgufPaths | None:
-        """The model that a repository of `files` stands for, if the snapshot has all of it."""
-        present = set(snapshot.present)
+    def _usable(self, snapshot: Snapshot) -> Checkpoint | GgufPaths | None:
+        """The model, if the snapshot has its weights and its vocabulary."""
+        present = set(snapshot.present())
+        files = snapshot.listed or sorted(present)
         if not self._is_checkpoint(files):
-            pair = self._choose_pair(files)
-            return _paths(snapshot.folder, pair) if pair and present.issuperset(_all_parts(pair)) else None
-        if not present.issuperset(_small_files(files)) or not any(names <= present for names in _TOKENIZER_FILES):
+            pair = choose_pair(files, self.quant, self.projector is None)
+            return _paths(snapshot.folder, pair) if pair and present.issuperset(all_parts(pair)) else None
+        if CONFIG not in present or not any(names <= present for names in _TOKENIZER_FILES):
             return None
         checkpoint = self._checkpoint(snapshot.folder)
+        checkpoint.uncached = frozenset(_small_files(files)) - present
         return checkpoint if present.issuperset(checkpoint.weight_files()) else None
+
+    def _without_hub(self, snapshot: Snapshot, failure: ModelError) -> Checkpoint | GgufPaths:
+        """Another program may have cached less than would be fetched here, and yet enough."""
+        from visum.checkpoint.hub_client import known_absent
+
+        files, model = snapshot.listed or snapshot.present(), self._usable(snapshot)
+        if model is None:
+            if self.gguf_only and CONFIG in files and not gguf_models(files):
+                raise no_pair(self.repo, files, self.quant) from None
+            raise ModelError(f"{failure} The cache has only a part of the model.") from failure
+        if not isinstance(model, Checkpoint):
+            return model
+        refuse_adapter(self.repo, files)
+        if lacking := [name for name in (*_SETTINGS, *_TOKEN_LISTS) if name in model.uncached]:
+            raise ModelError(f"{failure} The cache lacks {', '.join(lacking)}.") from failure
+        if snapshot.listed is None:
+            templated = any(name in files for name in _TEMPLATES)
+            settled = {*files, *(_TEMPLATES if templated else ())}
+            if "image_processor" in model.settings(_PROCESSOR):  # transformers 5 keeps it there
+                settled.add(_PREPROCESSOR)
+            unsure = [n for n in _SETTINGS if n not in settled and not known_absent(self.repo, self.revision, n)]
+            if _PREPROCESSOR in unsure:
+                raise ModelError(
+                    f"{failure} The cache lacks {_PREPROCESSOR}; if the model has none, use -m {snapshot.folder}"
+                ) from failure
+            if unsure:
+                warnings.warn(
+                    f"{self.repo}: the cache has no {', '.join(unsure)}, and the hub cannot be asked whether the "
+                    "model has. If it has, answers may differ: run once with a connection.",
+                    stacklevel=2,
+                )
+        return model
 
     def _is_checkpoint(self, files: list[str]) -> bool:
         has_weights = WEIGHTS in files or WEIGHTS_INDEX in files
-        return not self.gguf_only and CONFIG in files and (has_weights or not _gguf_models(files))
+        has_config = CONFIG in files or ADAPTER_CONFIG in files
+        return not self.gguf_only and has_config and (has_weights or not gguf_models(files))
 
     def _checkpoint(self, folder: Path) -> Checkpoint:
         return Checkpoint(folder, self.repo.split("/")[1])
-
-    def _choose_pair(self, files: list[str]) -> list[str] | None:
-        models = _text_models(files)
-        quants = [self.quant] if self.quant else _DEFAULT_QUANTS
-        matches = [name for quant in quants for name in models if _has_quant(name, quant)]
-        text = next(iter(matches if self.quant else matches + models), None)
-        if text is None or not self.need_projector:
-            return [text] if text else None
-        folder = text.rpartition("/")[0]
-        projectors = [name for name in _gguf_models(files) if "mmproj" in name.lower()]
-        if not projectors:
-            return None
-        # As in llama.cpp: the model's own folder first, then the width in bits that is nearest to the model's.
-        return [
-            text,
-            min(projectors, key=lambda name: (name.rpartition("/")[0] != folder, abs(_bits(name) - _bits(text)))),
-        ]
-
-    def _no_pair(self, files: list[str]) -> ModelError:
-        models = _text_models(files)
-        if not models and CONFIG in files:
-            return ModelError(
-                f"{self.repo}: this is a checkpoint, with no GGUF model. Use -m {self.repo}, with no --mmproj."
-            )
-        if not models:
-            return ModelError(f"{self.repo}: the repository has no {CONFIG} and no GGUF model. Check the name.")
-        if self.quant and not any(_has_quant(name, self.quant) for name in models):
-            return ModelError(f"{self.repo}: there is no {self.quant} file. Choose from {', '.join(models)}.")
-        return ModelError(f"{self.repo}: the repository has no mmproj file. Give the projector with --mmproj.")
 
 
 def _small_files(files: list[str]) -> list[str]:
     unused = WEIGHTS_INDEX if WEIGHTS in files else None
     return [name for name in files if "/" not in name and name.endswith(_SMALL_SUFFIXES) and name != unused]
-
-
-def _gguf_models(files: list[str]) -> list[str]:
-    """A split model stands once, as its first part."""
-    return sorted({part_names(name)[0] for name in files if name.lower().endswith(".gguf")})
-
-
-def _text_models(files: list[str]) -> list[str]:
-    return [name for name in _gguf_models(files) if not _NOT_A_TEXT_MODEL.search(name.rpartition("/")[2])]
-
-
-def _has_quant(name: str, quant: str) -> bool:
-    """F16 is not BF16, and Q4_K is not Q4_K_M."""
-    return re.search(rf"(?<![a-z0-9]){re.escape(quant)}[.-]", name, re.IGNORECASE) is not None
-
-
-def _bits(name: str) -> int:
-    found = _BITS.findall(name)
-    return int(found[-1]) if found else 16
-
-
-def _all_parts(pair: list[str]) -> list[str]:
-    return [part for name in pair for part in part_names(name)]
 
 
 def _paths(folder: Path, pair: list[str]) -> GgufPaths:

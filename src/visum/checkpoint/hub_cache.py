@@ -1,32 +1,55 @@
-"""The hub's cache, read without huggingface_hub, which is slow to import."""
+"""What the hub's cache has of a repository.
 
+huggingface_hub says so, but importing its calls takes longer than loading a small model. So its answer is noted, and
+stands until anything changes in the repository's part of the cache.
+"""
+
+import contextlib
+import hashlib
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-
-from visum.checkpoint.settings import Settings
 
 
 @dataclass(frozen=True)
 class Snapshot:
     folder: Path
-    present: list[str]
-    listed: list[str]  # the repository's files where the cache records them, else the same as `present`
+    listed: list[str] | None  # the repository's files, unless a program that keeps no list filled the cache
+
+    def present(self) -> list[str]:
+        """A file gets its name in a snapshot only once it is complete."""
+        return sorted(path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if path.is_file())
 
 
 def cache_folder() -> Path:
+    return _folder("hub", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")
+
+
+def cached_snapshot(repo: str, revision: str) -> Snapshot | None:
+    """Makes no network call."""
+    key = hashlib.sha256(os.fsencode(f"{cache_folder().absolute()} {repo} {revision}")).hexdigest()[:32]
+    note = _folder("assets", "HF_ASSETS_CACHE") / "visum" / f"{key}.json"
+    with contextlib.suppress(OSError, ValueError, TypeError):  # no note, or half of one
+        folder, listed, state = json.loads(note.read_bytes())
+        if state == _state(Path(folder)):
+            return Snapshot(Path(folder), listed)
+    from visum.checkpoint import hub_client
+
+    if snapshot := hub_client.find_cached(repo, revision):
+        with contextlib.suppress(OSError):  # a read-only home only makes the next start slower
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(json.dumps([str(snapshot.folder), snapshot.listed, _state(snapshot.folder)]))
+    return snapshot
+
+
+def _state(snapshot: Path) -> str:
+    """A digest of the names and times of all that the cache holds of the snapshot's repository."""
+    entries = sorted((str(path), path.lstat().st_mtime_ns) for path in snapshot.parent.parent.rglob("*"))
+    return hashlib.sha256(ascii(entries).encode()).hexdigest()
+
+
+def _folder(name: str, *variables: str) -> Path:
+    """By the environment variables that huggingface_hub documents."""
     home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    cache = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
-    return Path(os.path.expandvars(cache)).expanduser()
-
-
-def cached_snapshot(repo: str) -> Snapshot | None:
-    """What the cache has of the main branch. A file gets its name in a snapshot only once it is complete."""
-    root = cache_folder() / f"models--{repo.replace('/', '--')}"
-    if not (root / "refs" / "main").is_file():
-        return None
-    commit = (root / "refs" / "main").read_text(encoding="utf-8").strip()
-    folder, tree = root / "snapshots" / commit, root / "trees" / f"{commit}.json"
-    present = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-    listed = sorted(Settings.from_json(tree).section("files").values) if tree.is_file() else []
-    return Snapshot(folder, present, listed or present)
+    return Path(os.path.expandvars(next(filter(None, map(os.environ.get, variables)), Path(home, name)))).expanduser()

@@ -14,11 +14,17 @@ from visum.ops.weight_types import WeightType
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def truncated(path: Path, size: int, needed: int) -> ModelError:
-    return ModelError(
+class TruncatedError(ModelError):
+    needed = 0  # bytes
+
+
+def truncated(path: Path, size: int, needed: int) -> TruncatedError:
+    error = TruncatedError(
         f"{path}: the file is truncated or damaged: it has {size:,} bytes and its header calls for at least "
         f"{needed:,}. Download it again."
     )
+    error.needed = needed
+    return error
 
 
 class MappedFile:
@@ -30,7 +36,7 @@ class MappedFile:
             if path.exists() and not path.is_file():
                 raise ModelError(f"{path}: not a regular file. Name the model's file itself.")
             with path.open("rb") as file:
-                self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self.data: mmap.mmap | bytes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         except FileNotFoundError as error:
             raise ModelError(f"{path}: no such file. Check the path.") from error
         except OSError as error:
@@ -48,6 +54,6 @@ class MappedFile:
 
     def release(self) -> None:
         """Drop the whole file's pages: the kernel maps a page's neighbours too, so a tensor's own range would leak."""
-        if hasattr(mmap, "MADV_DONTNEED"):
+        if hasattr(mmap, "MADV_DONTNEED") and isinstance(self.data, mmap.mmap):
             with contextlib.suppress(OSError):  # only advice; locked pages refuse it
                 self.data.madvise(mmap.MADV_DONTNEED)

@@ -1,63 +1,127 @@
-"""Models in Ollama's store, read-only: manifests/HOST/NAMESPACE/MODEL/TAG lists layers kept as blobs/sha256-HEX."""
+"""Models in Ollama's store, read-only. A manifest lists layers, which are kept as blobs/sha256-HEX."""
 
 import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from visum.checkpoint.ollama_preset import Preset, read_preset
+from visum.checkpoint.pairing import GgufPair, open_pair
 from visum.checkpoint.settings import Settings
 from visum.errors import ModelError
 
 _LINUX_SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")
+_LAYOUTS = ("manifests-v2", "manifests")  # each holds HOST/NAMESPACE/MODEL/TAG; Ollama looks in this order
 _NAME = re.compile(r"(?:(?:(\w[\w.:-]*)/)?(\w[\w-]*)/)?(\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
-_DEFAULT_PARTS = ("registry.ollama.ai", "library", "", "latest")
+_DEFAULT_PARTS = ("ollama.com", "library", "", "latest")
+_OLDER_HOSTS = {"registry.ollama.ai": "ollama.com"}
 _DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
 _MEDIA_TYPE = "application/vnd.ollama.image."
+_RUNNERS = ("llamacpp", "ggml")  # those whose files are GGUF; the first has llama.cpp's keys and tensor names
 
 
-def find_blobs(name: str, *, need_projector: bool) -> tuple[Path, Path | None]:
-    """The text model and the projector of `[[host/]namespace/]model[:tag]`."""
+@dataclass(frozen=True, kw_only=True)
+class OllamaPair(GgufPair):
+    preset: Preset
+
+
+def open_ollama(name: str, projector: Path | None) -> OllamaPair:
+    """Open `[[host/]namespace/]model[:tag]`, with its own projector unless one is given."""
     store, path = _find_manifest(name)
-    layers = Settings.from_json(path).values.get("layers")
-    if not isinstance(layers, list) or not all(isinstance(layer, dict) for layer in layers):
-        raise ModelError(f"{path}: the manifest has no list of layers. Run `ollama pull {name}` again.")
-    digests = {str(layer.get("mediaType")).removeprefix(_MEDIA_TYPE): layer.get("digest") for layer in layers}
+    manifest = _Manifest(name, store, path)
+    digests = manifest.layers()
     if "adapter" in digests:
         raise ModelError(f"ollama:{name}: LoRA adapters are unsupported. Use a model with the adapter merged in.")
-    if "model" not in digests or (need_projector and "projector" not in digests):
+    if "model" not in digests or not (projector or "projector" in digests):
         raise ModelError(
             f"ollama:{name}: the manifest has no {'projector' if 'model' in digests else 'GGUF model'} layer, so this "
             "is a text-only model or one in Ollama's own format. Use a GGUF pair from the hub, with -hf."
         )
 
     def blob(kind: str) -> Path:
-        match = _DIGEST.fullmatch(str(digests[kind]))
-        if not match:
-            raise ModelError(f"{path}: the {kind} layer's digest is not valid. Run `ollama pull {name}` again.")
-        file = store / "blobs" / f"sha256-{match[1]}"
+        return manifest.blob(kind, digests[kind])
+
+    pair = open_pair(blob("model"), projector or blob("projector"))
+    system, params = (blob(kind) if kind in digests else None for kind in ("system", "params"))
+    return OllamaPair(**vars(pair), preset=read_preset(system, params, digests.keys()))
+
+
+@dataclass(frozen=True)
+class _Manifest:
+    name: str
+    store: Path
+    path: Path
+
+    def layers(self) -> dict[str, Any]:
+        """The digest of each kind of layer."""
+        manifest = Settings.from_json(self.path).values
+        if manifest.get("manifests"):
+            manifest = self._choose(self._objects(manifest, "manifests"))
+        layers = self._objects(manifest, "layers")
+        return {str(layer.get("mediaType")).removeprefix(_MEDIA_TYPE): layer.get("digest") for layer in layers}
+
+    def blob(self, kind: str, digest: Any) -> Path:
+        file = self._file(kind, digest)
         if not file.is_file():
-            raise ModelError(f"{file}: the {kind} blob is missing. Run `ollama pull {name}` again.")
+            raise ModelError(f"{file}: the {kind} blob is missing. Run `ollama pull {self.name}` again.")
         return file
 
-    return blob("model"), blob("projector") if need_projector else None
+    def _choose(self, children: list[dict[str, Any]]) -> dict[str, Any]:
+        """A manifest list has one manifest for each runner, and a pull fetches only what its machine runs."""
+        for child in (child for runner in _RUNNERS for child in children if _runner(child) == runner):
+            if not child.get("layers"):
+                if not (file := self._file("manifest", child.get("digest"))).is_file():
+                    continue
+                child = dict(Settings.from_json(file).values)
+            weights = [one for one in self._objects(child, "layers") if one.get("mediaType") == f"{_MEDIA_TYPE}model"]
+            if all(self._file("model", layer.get("digest")).is_file() for layer in weights):
+                return child
+        raise ModelError(
+            f"ollama:{self.name}: the tag has builds for {', '.join(map(_runner, children))}, and the store holds "
+            "none that is GGUF. Pull a tag with a llamacpp build alone, or use a GGUF pair from the hub, with -hf."
+        )
+
+    def _objects(self, manifest: Any, key: str) -> list[dict[str, Any]]:
+        found = manifest.get(key)
+        if not isinstance(found, list) or not all(isinstance(entry, dict) for entry in found):
+            raise ModelError(f"{self.path}: the manifest has no list of {key}. Run `ollama pull {self.name}` again.")
+        return found
+
+    def _file(self, kind: str, digest: Any) -> Path:
+        if not (match := _DIGEST.fullmatch(str(digest))):
+            raise ModelError(
+                f"{self.path}: the {kind} layer's digest is not valid. Run `ollama pull {self.name}` again."
+            )
+        return self.store / "blobs" / f"sha256-{match[1]}"
+
+
+def _runner(child: dict[str, Any]) -> str:
+    return str(child.get("runner")).strip().lower()
 
 
 def _find_manifest(name: str) -> tuple[Path, Path]:
     match = _NAME.fullmatch(name)
     if not match:
         raise ModelError(f"ollama:{name}: not a model name. Write ollama:NAME[:TAG], as `ollama list` shows it.")
-    wanted = tuple((part or default).lower() for part, default in zip(match.groups(), _DEFAULT_PARTS, strict=True))
+    wanted = _canonical(*(part or default for part, default in zip(match.groups(), _DEFAULT_PARTS, strict=True)))
     chosen = os.environ.get("OLLAMA_MODELS")
     stores = [Path(chosen).expanduser()] if chosen else [Path.home() / ".ollama" / "models", _LINUX_SERVICE_STORE]
-    tags = []
+    tags = set()
     for store in stores:
-        for path in sorted(store.glob("manifests/*/*/*/*")):
-            parts = tuple(part.lower() for part in path.parts[-4:])  # Ollama's names ignore letter case
+        for path in (path for layout in _LAYOUTS for path in sorted(store.glob(f"{layout}/*/*/*/*"))):
+            parts = _canonical(*path.parts[-4:])
             if parts == wanted:
                 return store, path
             if parts[:3] == wanted[:3]:
-                tags.append(path.name)
-    found = f" (it has the tags {', '.join(tags)})" if tags else ""
+                tags.add(path.name)
+    found = f" (it has the tags {', '.join(sorted(tags))})" if tags else ""
     raise ModelError(
         f"ollama:{name}: no such model in {' or '.join(map(str, stores))}{found}. "
         f"Run `ollama pull {name}`, or set OLLAMA_MODELS to a store that you may read."
     )
+
+
+def _canonical(host: str, *rest: str) -> tuple[str, ...]:
+    """Ollama's names ignore letter case."""
+    return _OLDER_HOSTS.get(host.lower(), host.lower()), *(part.lower() for part in rest)

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from visum.checkpoint.folder import ADAPTER_CONFIG, CONFIG, Checkpoint
 from visum.checkpoint.gguf_file import gguf_files, is_gguf
-from visum.checkpoint.hub import HUB_NAME, GgufPaths, HubModel
-from visum.checkpoint.ollama import find_blobs
+from visum.checkpoint.hub import Check, GgufPaths, HubModel
+from visum.checkpoint.hub_cache import cached_snapshot
+from visum.checkpoint.ollama import open_ollama
 from visum.checkpoint.pairing import GgufPair, find_text_model, open_pair
 from visum.errors import ModelError
 
@@ -15,17 +16,35 @@ __all__ = ["GgufPair", "open_model"]
 
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".bin", ".pt", ".pth")
 _CHECKPOINT_SUFFIXES = (".safetensors", ".json")
-_HUB_ADDRESS = re.compile(rf"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/({HUB_NAME.pattern})", re.ASCII)
+_REPO = r"\w[\w.-]*/\w[\w.-]*"
+_HUB_NAME = re.compile(rf"({_REPO})(?::([\w.-]+))?(?:@(\w[\w.+-]*(?:/\w[\w.+-]*)*)(?(2)|(?::([\w.-]+))?))?", re.ASCII)
+_HUB_ADDRESS = re.compile(rf"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/({_REPO}(?::[\w.-]+)?)", re.ASCII)
 _OLLAMA_NAME = re.compile(r"\w[\w.-]+:[\w.-]+")  # one letter would be a drive
 
 
 def open_model(
-    model: str | os.PathLike[str], mmproj: str | os.PathLike[str] | None = None, *, progress: bool = False
+    model: str | os.PathLike[str],
+    mmproj: str | os.PathLike[str] | None = None,
+    *,
+    progress: bool = False,
+    refresh: bool = False,
+    check: Check | None = None,
 ) -> Checkpoint | GgufPair:
-    """Open a checkpoint or a GGUF pair: a path, `user/repo`, `hf:user/repo[:quant]` or `ollama:name[:tag]`."""
+    """Open a checkpoint or a GGUF pair: a path, `[hf:]user/repo[:quant][@revision]` or `ollama:name[:tag]`.
+
+    With `refresh`, the hub is asked for a newer commit than the cached one. Before any weights are downloaded, `check`
+    gets the model with zeros in their place, and may raise.
+    """
     try:
         projector = None if mmproj is None else _existing(mmproj)
-        found = _locate(model, projector is None, progress)
+        if not isinstance(model, str) or Path(model).exists():
+            found = _local(_existing(model))
+        elif model.startswith("ollama:"):
+            return open_ollama(model.removeprefix("ollama:"), projector)
+        elif wanted := _hub_model(model, projector):
+            found = _from_hub(model, wanted, progress, refresh, check)
+        else:
+            found = _local(_existing(model))
         if not isinstance(found, Checkpoint):
             return open_pair(found[0], projector or found[1])
     except OSError as error:
@@ -37,31 +56,32 @@ def open_model(
     return found
 
 
-def _locate(model: str | os.PathLike[str], need_projector: bool, progress: bool) -> Checkpoint | GgufPaths:
-    if not isinstance(model, str) or Path(model).exists():
-        return _local(_existing(model))
-    if model.startswith("ollama:"):
-        return find_blobs(model.removeprefix("ollama:"), need_projector=need_projector)
-    explicit = model.startswith("hf:")
-    match = HUB_NAME.fullmatch(model.removeprefix("hf:"))
-    if address := _HUB_ADDRESS.match(model.removeprefix("hf:")):
-        raise ModelError(f"{address.string}: this is a web address. Give the repository's name: {address[1]}")
+def _hub_model(model: str, projector: Path | None) -> HubModel | None:
+    """None for a name that can only be a path."""
+    explicit, name = model.startswith("hf:"), model.removeprefix("hf:")
+    match = _HUB_NAME.fullmatch(name)
+    if address := _HUB_ADDRESS.match(name):
+        raise ModelError(f"{name}: this is a web address. Give the repository's name: {address[1]}")
     if not explicit and _OLLAMA_NAME.fullmatch(model):
         raise ModelError(f"{model}: no such file or folder. For a model that Ollama has pulled, write ollama:{model}")
     if explicit and not match:
-        raise ModelError(f"{model.removeprefix('hf:')}: not a hub name. Write USER/REPO or USER/REPO:QUANT.")
+        raise ModelError(f"{name}: not a hub name. Write USER/REPO[:QUANT][@REVISION].")
     if not match or (not explicit and model.lower().endswith(_FILE_SUFFIXES)):
-        return _local(_existing(model))
-    repo, quant = match.groups()
-    wanted = HubModel(repo, quant, explicit or quant is not None or not need_projector, need_projector)
-    if cached := wanted.cached():
+        return None
+    quant = match[2] or match[4]
+    return HubModel(match[1], match[3] or "main", quant, bool(explicit or quant or projector), projector)
+
+
+def _from_hub(name: str, model: HubModel, progress: bool, refresh: bool, check: Check | None) -> Checkpoint | GgufPaths:
+    if not refresh and (cached := model.cached()):
         return cached
-    if not explicit and Path(repo).parent.is_dir():
+    folder = Path(model.repo).parent
+    if not name.startswith("hf:") and folder.is_dir() and not cached_snapshot(model.repo, model.revision):
         raise ModelError(
-            f"{model}: no such file or folder in {Path(repo).parent.absolute()}. Check the path; "
+            f"{name}: no such file or folder in {folder.absolute()}. Check the path; "
             "to download a hub repository of this name, run from another folder."
         )
-    return wanted.download(progress)
+    return model.download(progress, check, refresh)
 
 
 def _existing(name: str | os.PathLike[str]) -> Path:

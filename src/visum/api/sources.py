@@ -1,0 +1,41 @@
+"""Opening a model's files, with no download of weights that could not be run."""
+
+import os
+import warnings
+
+from visum.checkpoint import sources
+from visum.checkpoint.folder import Checkpoint
+from visum.checkpoint.ollama import OllamaPair
+from visum.checkpoint.ollama_preset import Preset
+from visum.checkpoint.pairing import GgufPair
+from visum.families.registry import open_family
+
+
+def open_model(
+    model: str | os.PathLike[str],
+    mmproj: str | os.PathLike[str] | None = None,
+    *,
+    progress: bool = False,
+    refresh: bool = False,
+) -> Checkpoint | GgufPair:
+    return sources.open_model(model, mmproj, progress=progress, refresh=refresh, check=_check)
+
+
+def preset_of(source: Checkpoint | GgufPair, name: object, own_template: bool) -> Preset:
+    """The defaults of an Ollama model, with a warning of what is not applied. Other models have none."""
+    if not isinstance(source, OllamaPair):
+        return Preset()
+    if source.preset.has_template and not own_template:
+        warnings.warn(
+            f"{name}: its TEMPLATE is in Go's template language, which visum does not run. The GGUF file's chat "
+            "template, or else the family's, takes its place. --chat-template gives another.",
+            stacklevel=3,
+        )
+    if unapplied := ", ".join(source.preset.unapplied):
+        warnings.warn(f"{name}: visum does not apply its {unapplied}, so answers may not be Ollama's.", stacklevel=3)
+    return source.preset
+
+
+def _check(preview: Checkpoint | GgufPair) -> None:
+    """All that loading checks of the settings and the tensors' names, types and shapes."""
+    open_family(preview).record()
