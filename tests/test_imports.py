@@ -84,6 +84,7 @@ def test_a_plain_run_imports_no_heavy_library():
         [sys.executable, "-c", script, tiny.gguf_pair("lfm2-vl")[0], picture], capture_output=True, check=True
     )
     modules = set(done.stdout.rpartition(b"\nmodules")[2].decode().split())
-    heavy = {"fastapi", "gguf", "huggingface_hub", "llguidance", "pi_heif", "pypdfium2", "ray", "rich", "torch"}
+    heavy = {"docling_core", "fastapi", "gguf", "huggingface_hub", "llguidance", "pillow_heif", "pypdfium2"}
+    heavy |= {"ray", "rich", "torch"}
     assert "numpy" in modules
     assert modules & heavy == set()

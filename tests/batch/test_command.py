@@ -48,7 +48,7 @@ def test_each_picture_and_page_gets_the_answer_of_visum_run(capsys):
     assert len({line["text"] for line in good}) > 2
     for line in good:
         main(["run", *words()[1:-2], "--json", "--image", line["file"], "--pages", str(line["page"])])
-        assert line["text"] == json.loads(capsys.readouterr().out)["text"]
+        assert line["text"] == json.loads(capsys.readouterr().out)["text"].removeprefix(" ")
 
 
 @pytest.mark.parametrize("prompt", ["Look: <__media__> Well?", "User:<image>What?\\nAssistant:"])
@@ -56,7 +56,7 @@ def test_markers_mean_what_they_mean_in_visum_run(prompt, capsys):
     save_pictures("in", 1)
     assert main(words("in", "-p", prompt)) == 0
     main(["run", *words()[1:-2], "-p", prompt, "--json", "--image", "in/000.png"])
-    assert read()[0]["text"] == json.loads(capsys.readouterr().out)["text"]
+    assert read()[0]["text"] == json.loads(capsys.readouterr().out)["text"].removeprefix(" ")
 
 
 def test_killed_at_twenty_moments_a_job_ends_with_every_item_once():

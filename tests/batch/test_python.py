@@ -22,7 +22,7 @@ def model():
 
 
 def answer(model, picture):
-    return model.ask("Describe.", [picture], max_tokens=6).text
+    return model.ask("Describe.", [picture], max_tokens=6).text.removeprefix(" ")
 
 
 def test_the_iterator_gives_each_answer(model):

@@ -24,7 +24,6 @@ from visum.media.files import FileSource, display_name
 if TYPE_CHECKING:
     from visum.api.model import Model
 
-DEFAULT_MODEL = "ibm-granite/granite-docling-258M"
 _NOT_FOR_PAGES = ("schema", "grammar", "special")
 
 
@@ -84,6 +83,8 @@ def read(
                 return place, reader.read(lambda: open_document(path, file), number)
         except Error as fault:
             error = str(fault)
+        except MemoryError:
+            error = "it does not fit in memory. Use a smaller picture or a lower dpi."
         return place, Page(file, number or 1, problem=error)
 
     finished = {}

@@ -4,15 +4,15 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
 from visum.api.loading import load as load_model
-from visum.batch.job import Line, make_job
-from visum.batch.runner import PARALLEL, Runner
+from visum.api.runner import PARALLEL, Runner
+from visum.batch.job import Line, make_job, or_error
 from visum.documents.inputs import choose_pages
 from visum.engine.options import Options
 from visum.errors import ImageError, RequestError
@@ -63,7 +63,7 @@ class Answerer:
         return columns | {name: np.array([line.get(name) for line in lines], object) for name in added}
 
     def _answer(self, sources: Sequence[Any]) -> Iterator[Line]:
-        runner = Runner(self._model, self._job, self._parallel)
+        runner = Runner(self._parallel)
         open_document = lru_cache(2)(lambda row: Document(sources[row]))
 
         def read(row: int, page: int) -> Pixels:
@@ -74,7 +74,8 @@ class Answerer:
         def answer(line: Line) -> Line:
             if "error" in line:
                 return line
-            return line | runner.answer("the picture", lambda: read(line["row"], line["page"]))
+            pixels = partial(read, line["row"], line["page"])
+            return line | or_error("the picture", lambda: self._job.answer(self._model, runner, pixels))
 
         return runner.map(answer, self._pages_of(sources))
 

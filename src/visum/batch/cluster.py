@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 
 from visum.api.loading import load as load_model
 from visum.batch.identity import fingerprint
-from visum.batch.job import Job, Line
+from visum.batch.job import Line, PageJob
 from visum.batch.resume import Remaining
 from visum.batch.runner import answer_items
 from visum.checkpoint.sources import open_model
@@ -105,7 +105,7 @@ def _connected(address: str) -> Iterator[None]:
 
 
 def answer_on_ray(
-    address: str, load: Mapping[str, Any], model_fingerprint: str, job: Job, items: Remaining
+    address: str, load: Mapping[str, Any], model_fingerprint: str, job: PageJob, items: Remaining
 ) -> Generator[Line, None, None]:
     """`load` holds the arguments of `visum.load`.
 
@@ -133,7 +133,7 @@ def answer_on_ray(
 
 
 def _run(
-    load: Mapping[str, Any], model_fingerprint: str, job: Job, items: Iterable[Item], count: int
+    load: Mapping[str, Any], model_fingerprint: str, job: PageJob, items: Iterable[Item], count: int
 ) -> Iterator[Line]:
     import pyarrow
     import ray.data
@@ -175,7 +175,7 @@ def _portable(load: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _Actor:
-    def __init__(self, load: Mapping[str, Any], model_fingerprint: str, job: Job) -> None:
+    def __init__(self, load: Mapping[str, Any], model_fingerprint: str, job: PageJob) -> None:
         self._job, self._parallel = job, load["parallel"]
         self._failure = None  # sent as a row, because Ray would bury the message in tracebacks
         try:

@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from visum.batch.job import Job
+from visum.backends import open_backends
+from visum.backends.gpu_probe import gpu_likely
+from visum.batch.job import PageJob
 from visum.checkpoint.folder import Checkpoint
 from visum.checkpoint.gguf_file import part_names
 from visum.checkpoint.sources import GgufPair
@@ -30,21 +32,28 @@ _HEAD_BYTES = 16 << 20  # covers a GGUF file's settings and vocabulary
 _SAMPLES, _SAMPLE_BYTES = 2048, 4096
 
 
-def job_settings(job: Job, source: Checkpoint | GgufPair, load: Mapping[str, Any]) -> dict[str, Any]:
+def job_settings(job: PageJob, source: Checkpoint | GgufPair, load: Mapping[str, Any]) -> dict[str, Any]:
     """`load` holds the arguments of `visum.load`. What is not set is left out, so that later releases can add to it."""
     settings = {
         "model": fingerprint(source),
         "precision": load["precision"],
         "context": load.get("context"),
         "chat_template": load.get("chat_template"),
-        "prompt": list(job.prompt),
-        "system": job.system,
-        "raw": job.raw,
-        "locate": job.locates,
-        "dpi": float(job.dpi),
-        **job.options,
+        "backend": _backend(load) if load["precision"] == "fast" else None,
+        **job.settings(),
+        "cache_prompt": None,  # it never changes an answer
     }
     return {name: value for name, value in settings.items() if value is not None and value is not False}
+
+
+def _backend(load: Mapping[str, Any]) -> str:
+    """Each back end has a fast arithmetic of its own: integer products on the CPU, 16-bit floats on a GPU."""
+    backend, device = load.get("backend", "auto"), load.get("device")
+    if backend != "auto":
+        return str(backend)
+    if device is None and gpu_likely():
+        return open_backends(backend, "fast", 1, None).chain[0].name.partition("/")[0]
+    return "cpu" if device in (None, "cpu") else "torch"
 
 
 def fingerprint(source: Checkpoint | GgufPair) -> str:

@@ -1,25 +1,38 @@
 """What is asked about each picture, and the line of results that an answer becomes."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from visum.api.grounding import read_findings, task_prompt
 from visum.api.model import Model
+from visum.api.runner import Runner
 from visum.api.stream import Stream
 from visum.engine.options import Options, check_options
 from visum.engine.results import Answer
-from visum.errors import ContextError, RequestError
-from visum.media.pages import DEFAULT_DPI, check_dpi
+from visum.errors import ContextError, Error, RequestError
+from visum.media.pages import DEFAULT_DPI, Document, check_dpi
 from visum.media.pixels import Pixels
 
 Line: TypeAlias = dict[str, Any]  # one line of a results file; docs/batch.md lists the keys
 
 _BLANK_PICTURE = np.zeros((64, 64, 3), np.uint8)
+
+
+class PageJob(Protocol):
+    """What the runner, on one machine or on Ray, does with each picture or page."""
+
+    def settings(self) -> dict[str, Any]:
+        """All that decides its answers, apart from the model."""
+
+    def check(self, model: Model) -> None:
+        """Raise, once, what would otherwise fail every item."""
+
+    def answer_page(self, model: Model, runner: Runner, open_document: Callable[[], Document], page: int) -> Line: ...
 
 
 @dataclass(frozen=True)
@@ -46,22 +59,39 @@ class Job:
     def constrained(self) -> bool:
         return "schema" in self.options or "grammar" in self.options
 
+    def settings(self) -> dict[str, Any]:
+        asked = {"prompt": list(self.prompt), "system": self.system, "raw": self.raw, "locate": self.locates}
+        return {**asked, "dpi": float(self.dpi), **self.options}
+
     def check(self, model: Model) -> None:
-        """Raise, once, what would otherwise fail every item."""
         if self.locates:
             model.check_locates()
         with suppress(ContextError):  # a picture of another shape may need fewer tokens
-            self.start(model, _BLANK_PICTURE).close()
+            self._start(model, _BLANK_PICTURE).close()
 
-    def start(self, model: Model, pixels: Pixels) -> Stream:
+    def answer_page(self, model: Model, runner: Runner, open_document: Callable[[], Document], page: int) -> Line:
+        return self.answer(model, runner, lambda: open_document().render(page, self.dpi))
+
+    def answer(self, model: Model, runner: Runner, read: Callable[[], Pixels]) -> Line:
+        sizes = []
+
+        def start() -> Stream:
+            pixels = read()
+            sizes.append((pixels.shape[1], pixels.shape[0]))
+            return self._start(model, pixels)
+
+        return self._line(runner.answer(start), sizes[0])
+
+    def _start(self, model: Model, pixels: Pixels) -> Stream:
         parts = [pixels if part is None else part for part in self.prompt]
         return model.stream(parts, system=self.system, raw=self.raw, **self.options)
 
-    def read(self, answer: Answer, name: str, size: tuple[int, int]) -> Line:
-        """The keys that hold the answer about the picture with this name, width and height."""
+    def _line(self, answer: Answer, size: tuple[int, int]) -> Line:
+        """The keys that hold the answer about a picture of this width and height."""
+        text = answer.text.removeprefix(" ")  # many models put one before their first word
         if cause := self._cut_short(answer):
-            return {"error": f"the answer for {name} is incomplete: {cause}", "partial": answer.text}
-        line: Line = {"text": answer.text, "finish_reason": answer.finish_reason}
+            return {"error": f"the answer is incomplete: {cause}", "partial": text}
+        line: Line = {"text": text, "finish_reason": answer.finish_reason}
         if self.locates:
             findings = read_findings(answer.text, size)
             line |= {"width": size[0], "height": size[1], "objects": [finding.as_json() for finding in findings]}
@@ -82,6 +112,16 @@ class Job:
             except ValueError:
                 return "it is not whole JSON. Leave out any stop string."
         return None
+
+
+def or_error(name: str, answer: Callable[[], Line]) -> Line:
+    """A fault of one picture or page is its own line's, and the job goes on."""
+    try:
+        return answer()
+    except Error as error:
+        return {"error": str(error)}
+    except MemoryError:
+        return {"error": f"{name} does not fit in memory. Use a smaller picture or a lower dpi."}
 
 
 def make_job(prompt: str | Sequence[str], task: str | None, system: str | None, dpi: float, options: Options) -> Job:

@@ -4,8 +4,9 @@ import hashlib
 import io
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, Self, TextIO
 
@@ -13,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from visum.batch.job import Line
 from visum.batch.storage import check_target, replacing, sync_folder, writing
-from visum.documents.disk_set import DiskSet
+from visum.documents.disk_set import DiskMap, DiskSet
 from visum.errors import RequestError
 
 FORMAT, VERSION = "visum-batch", 1
@@ -30,8 +31,10 @@ class Results:
         self.path = check_target(path)
         self.record_path = check_target(self.path.with_name(f"{self.path.name}.settings.json"))
         self.lock_path = self.path.with_name(f".{self.path.name}.lock")
+        self.contents_path = self.path.with_name(f"{self.path.name}.sha256.jsonl")
         self._name = path
         self.answered = DiskSet()  # (path, page)
+        self.files = DiskMap()  # for the path of each file with an answer: its name, and its SHA-256 if that is known
         self._record: dict[str, Any] = {"format": FORMAT, "version": VERSION, "settings": {}, "exports": []}
         self._whole_bytes = 0  # of the lines before a torn one
         self._any_cut_short = False
@@ -51,8 +54,11 @@ class Results:
                     f"{self._name} exists, and without {self.record_path.name} beside it visum cannot continue it. "
                     "Choose another output, or put that file back."
                 )
+            contents = self._read_contents()
             for line in self:
                 if "text" in line:
+                    if line["path"] not in self.files:
+                        self.files.add(line["path"], (line["file"], line.get("sha256") or contents.get(line["path"])))
                     self.answered.add((line["path"], line["page"]))
                     self._any_cut_short |= line.get("finish_reason") == "length"
             self._resources = resources.pop_all()
@@ -85,6 +91,8 @@ class Results:
         changed = sorted(
             name for name in {*old, *settings} if json.dumps(old.get(name)) != json.dumps(settings.get(name))
         )
+        if "backend" in changed and not ("backend" in old and "backend" in settings):
+            changed.remove("backend")  # visum 0.1.0 did not record it
         # An answer that ended by itself is the same under a higher limit, which those cut short by a schema need.
         if 0 < old.get("max_tokens", 0) < settings.get("max_tokens", 0) and not self._any_cut_short:
             changed.remove("max_tokens")
@@ -94,15 +102,15 @@ class Results:
                 f"Use those in {self.record_path.name}, or choose another output."
             )
 
-    def begin(self, settings: Mapping[str, Any], superseded: Callable[[Line], bool]) -> None:
-        """Record the settings, and drop a torn last line and the error lines that are `superseded`."""
+    def begin(self, settings: Mapping[str, Any], revise: Callable[[Line], Line | None]) -> None:
+        """Record the settings, drop a torn last line, and put in each line's place what `revise` gives for it."""
         self.check_settings(settings)
         if not self.answered or settings.get("max_tokens") != self._record["settings"].get("max_tokens"):
             self._write_record(settings=settings)
         with writing(self._name):
-            if any("error" in line and superseded(line) for line in self):
+            if any(revise(line) != line for line in self):
                 with replacing(self.path) as file:
-                    file.writelines(_encode(line) for line in self if "text" in line or not superseded(line))
+                    file.writelines(map(_encode, filter(None, map(revise, self))))
                 self._whole_bytes = self.path.stat().st_size
             self._file = self._resources.enter_context(self.path.open("a+b", buffering=0))
             sync_folder(self.path.parent)
@@ -110,6 +118,11 @@ class Results:
             self._file.seek(max(self._whole_bytes - 1, 0))
             if self._file.read(1) not in (b"", b"\n"):
                 self._append(b"\n")
+
+    def record_contents(self, contents: Iterable[tuple[str, str]]) -> None:
+        """The paths and SHA-256 of files whose lines have none, which are those of visum 0.1.0. The lines stay."""
+        with replacing(self.contents_path) as file:
+            file.writelines(map(_encode, chain(self._read_contents().items(), contents)))
 
     def write(self, line: Line) -> None:
         """The line is on the disk when this returns, and not in the file at all if this raises."""
@@ -119,7 +132,7 @@ class Results:
     def check_export(self, path: Path) -> Path:
         """An export replaces only an earlier export of these results that nobody has changed."""
         real = check_target(path)
-        if real in (self.path, self.record_path):
+        if real in (self.path, self.record_path, self.contents_path):
             raise RequestError(f"{path} is where the results or their settings go. Export to another file.")
         with writing(path):
             if _has_content(real):
@@ -149,6 +162,17 @@ class Results:
         except OSError:
             self._file.truncate(end)
             raise
+
+    def _read_contents(self) -> DiskMap:
+        contents = DiskMap()
+        if self.contents_path.exists():
+            with self.contents_path.open("rb") as file:
+                try:
+                    for path, sha256 in map(json.loads, file):
+                        contents.add(path, sha256)
+                except (ValueError, TypeError, RecursionError):
+                    raise RequestError(f"{self.contents_path} is damaged. Remove it.") from None
+        return contents
 
     def _read_record(self) -> dict[str, Any]:
         try:

@@ -1,27 +1,16 @@
 """Running a job on one model, several items at a time."""
 
 import os
-import queue
-import threading
-from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from functools import lru_cache
-from itertools import islice
-from typing import TypeVar, Unpack
+from collections.abc import Generator, Iterable, Sequence
+from functools import lru_cache, partial
+from typing import Unpack
 
 from visum.api.model import Model
-from visum.api.stream import Stream
-from visum.batch.job import Job, Line, make_job
+from visum.api.runner import PARALLEL, READERS, Runner
+from visum.batch.job import Line, PageJob, make_job, or_error
 from visum.documents.inputs import Inputs, Item
 from visum.engine.options import Options
-from visum.errors import Error
 from visum.media.pages import DEFAULT_DPI, Document
-from visum.media.pixels import Pixels
-
-PARALLEL = 8  # as `visum.load` has it
-_READERS = 2  # pictures in memory at full size, and items kept ready for a free slot
-
-Source = TypeVar("Source")
 
 
 def answer_files(
@@ -49,71 +38,18 @@ def answer_files(
 
 
 def answer_items(
-    model: Model, job: Job, items: Iterable[Item], parallel: int = PARALLEL
+    model: Model, job: PageJob, items: Iterable[Item], parallel: int = PARALLEL
 ) -> Generator[Line, None, None]:
     # A document stays open from page to page: finding a TIFF's pages takes a pass over all of them.
-    open_document = lru_cache(_READERS)(Document)
-    runner = Runner(model, job, parallel)
+    open_document = lru_cache(READERS)(Document)
+    runner = Runner(parallel)
 
     def answer(item: Item) -> Line:
-        line = {"file": item.file, "page": item.page}
-        if item.page is None:
-            return line | {"error": item.error, "path": item.path}
-        page = item.page
-        found = runner.answer(item.file, lambda: open_document(item.path, item.file).render(page, job.dpi))
-        return line | found | {"path": item.path}
+        found: Line = {"error": item.error}
+        if item.page is not None:
+            document = partial(open_document, item.path, item.file)
+            found = or_error(item.file, partial(job.answer_page, model, runner, document, item.page))
+        content = {"sha256": item.sha256} if item.sha256 and "text" in found else {}
+        return {"file": item.file, "page": item.page, **found, "path": item.path, **content}
 
     return runner.map(answer, items)
-
-
-class Runner:
-    """Each item has a thread that reads its picture and then waits for the model, whose steps they all share."""
-
-    def __init__(self, model: Model, job: Job, parallel: int = PARALLEL) -> None:
-        self._model, self._job, self._threads = model, job, parallel + _READERS
-        self._reading = threading.Semaphore(_READERS)
-        self._streams: set[Stream] = set()
-        self._stopped = False
-
-    def map(self, answer: Callable[[Source], Line], sources: Iterable[Source]) -> Generator[Line, None, None]:
-        """Results as they finish. Sources are taken only as threads come free."""
-        finished: queue.SimpleQueue[Future[Line]] = queue.SimpleQueue()
-        pool = ThreadPoolExecutor(self._threads, "visum-batch")
-        sources, running = iter(sources), 0
-        try:
-            while True:
-                for source in islice(sources, self._threads - running):
-                    pool.submit(answer, source).add_done_callback(finished.put)
-                    running += 1
-                if not running:
-                    return
-                running -= 1
-                yield finished.get().result()
-        finally:
-            self._stopped = True
-            for stream in self._streams.copy():
-                stream.close()
-            pool.shutdown(wait=False, cancel_futures=True)
-
-    def answer(self, name: str, read: Callable[[], Pixels]) -> Line:
-        """The keys that hold one picture's answer or error."""
-        try:
-            with self._reading:
-                stream, size = self._start(read)
-            self._streams.add(stream)
-            try:
-                if self._stopped:
-                    stream.close()
-                return self._job.read(stream.result(), name, size)
-            finally:
-                self._streams.discard(stream)
-        except Error as error:
-            return {"error": str(error)}
-        except MemoryError:
-            return {"error": f"{name} does not fit in memory. Use a smaller picture or a lower dpi."}
-
-    def _start(self, read: Callable[[], Pixels]) -> tuple[Stream, tuple[int, int]]:
-        if self._stopped:
-            raise CancelledError
-        pixels = read()
-        return self._job.start(self._model, pixels), (pixels.shape[1], pixels.shape[0])

@@ -2,7 +2,8 @@
 
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Self
 
@@ -15,9 +16,26 @@ _ERRORS_SHOWN = 10
 _SECONDS_BETWEEN_LOG_LINES = 60
 
 
+def _named_error(line: Line) -> str:
+    if line["file"] in line["error"]:
+        return str(line["error"])
+    page = f", page {line['page']}" if (line["page"] or 1) > 1 else ""
+    return f"{line['file']}{page}: {line['error']}"
+
+
 class Tally:
-    def __init__(self, total: int, note: Callable[[str], None], clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self,
+        total: int,
+        note: Callable[[str], None],
+        clock: Callable[[], float] = time.monotonic,
+        *,
+        unit: str = "",
+        errors_shown: int = _ERRORS_SHOWN,
+    ) -> None:
         self._total, self._note, self._clock = total, note, clock
+        self._errors_shown = errors_shown
+        self._all = f"{total:,} {unit}".strip()
         self._started = self._logged = clock()
         self._bar: Progress | None = None
         self.finished = self.failed = self.cut_short = self.malformed = 0
@@ -27,26 +45,44 @@ class Tally:
             from rich.console import Console
             from rich.progress import BarColumn, Progress
 
+            console = Console(stderr=True)
             self._bar = Progress(
-                BarColumn(), "{task.description}", console=Console(stderr=True), transient=True, refresh_per_second=2
+                BarColumn(),
+                "{task.description}",
+                console=console,
+                transient=True,
+                refresh_per_second=2,
+                redirect_stdout=False,
             )
-            self._bar.add_task(f"0 of {self._total:,}", total=self._total)
-            self._bar.start()
-            self._bar.console.show_cursor()  # Ctrl-C leaves at once, with no chance to restore it
+            self._bar.add_task(f"0 of {self._all}", total=self._total)
+            self._show(self._bar)
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._bar:
             self._bar.stop()
 
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        """For printing to standard output, which may be the same terminal."""
+        if self._bar:
+            self._bar.stop()
+        yield
+        if self._bar:
+            self._show(self._bar)
+
+    @staticmethod
+    def _show(bar: "Progress") -> None:
+        bar.start()
+        bar.console.show_cursor()  # Ctrl-C leaves at once, with no chance to restore it
+
     def count(self, line: Line) -> None:
         self.finished += 1
         self.cut_short += line.get("finish_reason") in ("length", "loop")
         self.malformed += bool(line.get("skipped"))
-        if "error" in line:
-            self.failed += 1
-            if self.failed <= _ERRORS_SHOWN:
-                self._note(line["error"] if line["file"] in line["error"] else f"{line['file']}: {line['error']}")
+        self.failed += bool("error" in line or line.get("problem"))
+        if "error" in line and self.failed <= self._errors_shown:
+            self._note(_named_error(line))
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=self.finished, description=self._status())
         elif self._clock() - self._logged >= _SECONDS_BETWEEN_LOG_LINES:
@@ -68,5 +104,5 @@ class Tally:
     def _status(self) -> str:
         seconds_each = max(self._clock() - self._started, 1e-3) / self.finished
         left = timedelta(seconds=round(seconds_each * (self._total - self.finished)))
-        counts = f"{self.finished:,} of {self._total:,}, {self.failed:,} failed"
+        counts = f"{self.finished:,} of {self._all}, {self.failed:,} failed"
         return f"{counts}, {60 / seconds_each:,.1f} a minute, {left} left"

@@ -15,6 +15,7 @@ from visum.cli.terminal import INTERRUPTED, note, prepare_stdout
 COMMANDS = {
     "run": "answer one prompt",
     "chat": "hold a conversation in the terminal",
+    "read": "turn PDFs and scans into Markdown",
     "locate": "find boxes or points in a picture",
     "batch": "answer for every picture and PDF page in some folders",
     "serve": "start an OpenAI-compatible server with a web page",

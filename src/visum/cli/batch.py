@@ -1,22 +1,18 @@
 """`visum batch`: an answer for every picture and page in some folders, in a file that a later run continues."""
 
 import argparse
-import os
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import visum
 from visum.api.grounding import TASKS, task_prompt
-from visum.cli import flags
+from visum.cli import flags, jobs
 from visum.cli.pictures import MEDIA_MARKER, RAW_MARKER
 from visum.cli.terminal import exit_on_interrupt, note
 
 if TYPE_CHECKING:
-    from visum.batch.job import Job, Line
+    from visum.batch.job import Job
     from visum.batch.results import Results
-    from visum.batch.resume import Remaining
-    from visum.documents.inputs import Inputs
 
 _OTHER_TABLES = (".tsv", ".xls", ".xlsx", ".ods", ".parquet")
 
@@ -24,11 +20,7 @@ _OTHER_TABLES = (".tsv", ".xls", ".xlsx", ".ods", ".parquet")
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s -m MODEL (-p TEXT | --locate PHRASE) -o FILE [options] PATH..."
     parser.epilog = "The same command continues an interrupted job and retries its failures."
-    add = parser.add_argument_group("inputs").add_argument
-    add("paths", nargs="*", metavar="PATH", help="a picture, a PDF, a folder or a quoted pattern such as '**/*.jpg'")
-    add("--files-from", type=Path, action="append", default=[], metavar="FILE", help="one path a line; - is stdin")
-    add("--pages", metavar="RANGES", help="of each PDF or multi-page TIFF, as in 1-3,7,10- (default: all)")
-    add("--dpi", type=float, metavar="N", help="the resolution of PDF pages (default: 144)")
+    jobs.add_input_flags(parser, "144")
     add = parser.add_argument_group("results").add_argument
     add("-o", "--output", type=Path, required=True, metavar="FILE", help="JSON Lines, one for each picture or page")
     add("--csv", type=Path, metavar="FILE", help="also export a table, with a column for each field of a schema")
@@ -38,11 +30,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--locate", action="append", default=[], metavar="PHRASE", help="what to find; repeatable")
     add("--task", type=str.lower, choices=TASKS, help="as in `visum locate` (default: detect)")
     flags.add_model_flags(parser)
-    add = parser.add_argument_group("scale").add_argument
-    add("-np", "--parallel", type=int, default=8, metavar="N", help="answers that a model writes at once (default: 8)")
-    add("--ray", nargs="?", const="local", metavar="ADDRESS", help="run on this Ray cluster, or on a new local one")
+    jobs.add_scale_flags(parser)
     flags.add_generation_flags(parser)
-    parser.set_defaults(refuse=parser.error)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -52,38 +41,26 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _execute(arguments: argparse.Namespace) -> int:
-    from visum.batch.identity import job_settings
     from visum.batch.results import Results
-    from visum.batch.resume import Remaining
+    from visum.batch.resume import Listing, Remaining
     from visum.batch.tally import Tally
-    from visum.checkpoint.sources import open_model
-    from visum.engine.options import check_number
 
-    if arguments.ray not in (None, "local", "auto") and (":" not in arguments.ray or os.path.lexists(arguments.ray)):
-        arguments.paths.append(arguments.ray)  # `--ray scans/` names no address
-        arguments.ray = "local"
-    job = _job(arguments)
-    parallel = check_number("--parallel", arguments.parallel, int, 1, 1024)
-    load: dict[str, Any] = flags.load_settings(arguments) | {"parallel": parallel, "cache_mb": 0}
+    job, load = _job(arguments), jobs.load_settings(arguments)
     _check_formats(arguments)
     results = Results(arguments.output)
     exports = [path for path in (arguments.csv, arguments.coco) if path]
-    inputs = _inputs(arguments, [results.path, results.record_path, results.lock_path, *exports])
-    if arguments.ray:
-        from visum.batch.cluster import check_cluster
-
-        check_cluster(arguments.ray, load)
+    own_files = [results.path, results.record_path, results.contents_path, results.lock_path]
+    inputs = jobs.find_inputs(arguments, load, [*own_files, *exports])
 
     with results:
         if len({results.check_export(path) for path in exports}) < len(exports):
             raise visum.RequestError("--csv and --coco name the same file. Give each its own.")
-        remaining = Remaining(inputs, results)
-        if not (remaining or remaining.done):
-            raise visum.RequestError("the paths hold no picture or PDF that is not hidden. Check them.")
-        settings = job_settings(job, open_model(load["model"], load["mmproj"], progress=os.isatty(2)), load)
+        if not (listing := Listing(inputs)):
+            raise visum.RequestError(jobs.NO_INPUT)
+        remaining, settings = Remaining(listing, results), jobs.identify(job, load)
         results.check_settings(settings)
-        lines = _answers(arguments.ray, load, settings["model"], job, remaining) if remaining else ()
-        results.begin(settings, remaining.supersedes)
+        lines = jobs.start(arguments.ray, load, settings, job, remaining)
+        remaining.begin(settings)
         with Tally(len(remaining), note) as tally:
             for line in lines:
                 results.write(line)
@@ -127,33 +104,6 @@ def _check_formats(arguments: argparse.Namespace) -> None:
         )
     if arguments.csv and arguments.csv.suffix.lower() in _OTHER_TABLES:
         raise visum.RequestError(f"{arguments.csv}: --csv writes comma-separated text. End the name with .csv.")
-
-
-def _inputs(arguments: argparse.Namespace, outputs: list[Path]) -> "Inputs":
-    from visum.documents.inputs import Inputs
-
-    if not (arguments.paths or arguments.files_from):
-        arguments.refuse("there is no input. Name files or folders, or a list of them with --files-from.")
-    inputs = Inputs(arguments.pages, exclude=[*outputs, *arguments.files_from])
-    for path in arguments.paths:
-        inputs.add(path)
-    for listing in arguments.files_from:
-        inputs.add_list(listing)
-    return inputs
-
-
-def _answers(
-    address: str | None, load: dict[str, Any], model_fingerprint: str, job: "Job", items: "Remaining"
-) -> "Iterator[Line]":
-    if address:
-        from visum.batch.cluster import answer_on_ray
-
-        return answer_on_ray(address, load, model_fingerprint, job, items)
-    from visum.batch.runner import answer_items
-
-    model = visum.load(**load)
-    job.check(model)
-    return answer_items(model, job, items, load["parallel"])
 
 
 def _export(arguments: argparse.Namespace, job: "Job", results: "Results") -> None:

@@ -13,6 +13,7 @@ from visum.media.files import FileSource, detect_format, open_file
 from visum.media.pages import Document, PageRanges, parse_pages
 
 LONGEST_LIST_LINE = 32_768
+FIGURES_MARK = ".visum-figures"  # in a folder of figures that `visum read` cut out
 
 _STDIN = 0
 _PICTURE_SUFFIX = re.compile(
@@ -26,18 +27,21 @@ _WILDCARD = re.compile(r"[*?[]")
 
 
 class Item(NamedTuple):
-    """One picture or page. With its `path` and `page` it is the same item in every run."""
+    """One picture or page."""
 
     file: str  # as the user named it
     path: str  # absolute, with links resolved
     page: int | None  # None if the file or folder cannot be opened
     error: str | None = None  # why not
+    sha256: str | None = None  # of the file, in a job whose results are kept
+    relative: str = ""  # its path under the folder that the user named, or else its name
 
 
 class Inputs:
     """The items under some names, once each and in order. Iterate once."""
 
-    def __init__(self, pages: str | None = None, *, exclude: Iterable[Path] = ()) -> None:
+    def __init__(self, pages: str | None = None, *, exclude: Iterable[Path] = (), figures: bool = True) -> None:
+        self._figures = figures
         self._pages = None if pages is None else parse_pages(pages)
         self._excluded = {os.path.realpath(path) for path in exclude}
         self._names = DiskSet()
@@ -85,6 +89,8 @@ class Inputs:
                 levels.pop()
                 continue
             name, named = entry
+            if len(levels) == 1:
+                top = name
             path = os.path.realpath(name)
             if path in self._excluded or path in self.visited:
                 continue
@@ -94,7 +100,10 @@ class Inputs:
                 continue
             self.visited.add(path)
             if not is_folder:
-                yield from self._items(name, path)
+                relative = os.path.relpath(name, top) if len(levels) > 1 else Path(name).name
+                yield from (item._replace(relative=relative) for item in self._items(name, path))
+                continue
+            if not (self._figures or named) and os.path.lexists(Path(path, FIGURES_MARK)):
                 continue
             try:
                 levels.append(_children(name))

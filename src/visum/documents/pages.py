@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from html import escape
-from typing import Any, Self
+from typing import Any
 
 from visum.documents.blocks import FURNITURE, Block
 from visum.documents.html import CHECKBOXES, END, start_html, write_html
@@ -62,13 +62,6 @@ class Page:
             "timings": {stage: max(answer.timings.get(stage, 0) for answer in answers) for stage in stages},
         }
 
-    @classmethod
-    def _from_json(cls, file: str, fields: Mapping[str, Any]) -> Self:
-        """Without the answers."""
-        size = fields["width"] and (fields["width"], fields["height"])
-        blocks = [Block.from_json(block) for block in fields["blocks"]]
-        return cls(file, fields["page"], size, blocks, fields["problem"], fields["attempts"], [], fields.get("written"))
-
 
 @dataclass(frozen=True)
 class Document:
@@ -92,6 +85,12 @@ class Document:
 
     def as_json(self) -> dict[str, Any]:
         return {"file": self.file, "pages": [page.as_json() for page in self.pages]}
+
+
+def page_from_json(file: str, fields: Mapping[str, Any]) -> Page:
+    """Without its answers."""
+    size, blocks = (fields["width"], fields["height"]), [Block.from_json(block) for block in fields["blocks"]]
+    return Page(file, fields["page"], size, blocks, fields["problem"], fields["attempts"], [], fields["written"])
 
 
 def warning(page: Page) -> str:
