@@ -269,6 +269,6 @@ def test_a_plain_picture_imports_only_its_own_reader(tmp_path):
     (tmp_path / "a").write_bytes(encode(noise(2, 2), "PNG"))
     code = (
         "import sys; from visum.media.pages import read_pages; list(read_pages(sys.argv[1]));"
-        "print(*(m for m in sys.modules if m.endswith('ImagePlugin') or m in ('pi_heif', 'pypdfium2')))"
+        "print(*(m for m in sys.modules if m.endswith('ImagePlugin') or m in ('pillow_heif', 'pypdfium2')))"
     )
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path / "a"]).split() == [b"PIL.PngImagePlugin"]

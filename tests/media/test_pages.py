@@ -144,7 +144,7 @@ def test_bad_pdfs():
 
 def test_limits(monkeypatch):
     with pytest.raises(ImageError, match="28800x28800 pixels at 144 dpi"):
-        next(read_pages(make_pdf(page="/MediaBox[0 0 14400 14400]")))
+        next(read_pages(make_pdf(page="/MediaBox[0 0 14400 14400]"), dpi=144))
     with pytest.raises(ImageError, match="10,001 pages"):
         read_pages(make_pdf(10_001))
     monkeypatch.setattr(files, "MAX_FILE_BYTES", 100)

@@ -20,12 +20,20 @@ _SIGNATURES = {
     "GIF": rb"GIF8[79]a",
     "BMP": rb"BM.{12}.\0\0\0",
     "TIFF": rb"II[*+]\0|MM\0[*+]",
-    # mif1 and msf1 name only the container; the list of brands that follows names the codec.
-    "AVIF": rb"....ftyp(avi[fs]|m[is]f1(....){1,8}avi[fs])",
-    "HEIC": rb"....ftyp(he[iv][cxms]|m[is]f1)",
+    # The first brand may name only the container; the list that follows names the codec.
+    "AVIF": rb"....ftyp(....){0,9}avi[fs]",
+    "HEIC": rb"....ftyp(m[is]f1|(....){0,9}he[iv][cxms])",
     "JPEG 2000": rb"\0\0\0\x0cjP  \r\n\x87\n|\xff\x4f\xff\x51",
     "PNM": rb"P[1-6]\s",
     "PDF": rb".*%PDF-\d",  # viewers allow other bytes before the header
+}
+# Known so that they are refused by name, and not passed over in a folder.
+_UNREAD_SIGNATURES = {
+    "JPEG XL": rb"\xff\x0a|\0\0\0\x0cJXL \r\n\x87\n",
+    "JPEG XR": rb"II\xbc[\0\1]",
+    "DjVu": rb"AT&TFORM",
+    "OpenEXR": rb"v/1\x01",
+    "QOI": rb"qoif\0",
 }
 
 
@@ -64,7 +72,7 @@ def detect_format(stream: BinaryIO, name: str) -> str:
     stream.seek(0)
     head = stream.read(1024)
     stream.seek(0)
-    for file_format, signature in _SIGNATURES.items():
+    for file_format, signature in (_UNREAD_SIGNATURES | _SIGNATURES).items():
         if re.match(signature, head, re.DOTALL):
             return file_format
     if not head:
@@ -74,6 +82,11 @@ def detect_format(stream: BinaryIO, name: str) -> str:
     if re.search(rb"<(!doctype html|html|head|body)\b", head, re.IGNORECASE):
         raise ImageError(f"{name} is a web page (HTML), not a picture. Download the picture itself.")
     raise ImageError(f"{name} is not in a format that visum reads. Convert it to one of {', '.join(_SIGNATURES)}.")
+
+
+def check_readable(file_format: str, name: str) -> None:
+    if file_format in _UNREAD_SIGNATURES:
+        raise ImageError(f"{name} is in the {file_format} format, which visum does not read. Convert it to PNG.")
 
 
 def _open_path(path: str | os.PathLike[str], name: str) -> BinaryIO:

@@ -4,20 +4,19 @@ import os
 import re
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain
-from numbers import Real
-from typing import Self
+from typing import BinaryIO, Protocol, Self
 
 from visum.errors import ImageError, RequestError
-from visum.media.files import FileSource, detect_format, display_name, open_file
-from visum.media.images import read_stream
+from visum.media.files import FileSource, check_readable, detect_format, display_name, open_file
+from visum.media.images import read_size, read_stream
 from visum.media.pixels import Pixels
-
-DEFAULT_DPI = 144.0
-MAX_DPI = 2400
+from visum.media.resolution import DEFAULT_DPI as DEFAULT_DPI
+from visum.media.resolution import PreferredDpi as PreferredDpi
+from visum.media.resolution import check_dpi as check_dpi
 
 _RANGE = re.compile(r"\s*([0-9]{1,18})\s*(?:(-)\s*([0-9]{1,18})?\s*)?")
 
@@ -57,11 +56,6 @@ def parse_pages(text: str) -> PageRanges:
     return PageRanges(tuple(sorted(spans, key=lambda span: span[0])))
 
 
-def check_dpi(dpi: float) -> None:
-    if isinstance(dpi, bool) or not isinstance(dpi, Real) or not 1 <= float(dpi) <= MAX_DPI:
-        raise RequestError(f"dpi is {dpi!r}. Give a number from 1 to {MAX_DPI}; the default is {DEFAULT_DPI:g}.")
-
-
 def is_paged(source: FileSource) -> bool:
     """Whether the content is a PDF or a TIFF of several pages.
 
@@ -81,32 +75,50 @@ def is_paged(source: FileSource) -> bool:
         return False
 
 
+class _Pages(Protocol):
+    count: int
+
+    def size(self, index: int, dpi: float, name: str) -> tuple[int, int]: ...
+
+    def render(self, index: int, dpi: float, name: str) -> Pixels: ...
+
+
+@dataclass
+class _Picture:
+    stream: BinaryIO
+    count: int = 1
+
+    def size(self, index: int, dpi: float, name: str) -> tuple[int, int]:
+        return read_size(self.stream, name)
+
+    def render(self, index: int, dpi: float, name: str) -> Pixels:
+        return read_stream(self.stream, name)
+
+
 class Document:
     """An open PDF, TIFF or plain picture; the last has one page and is not `paged`. Pages count from 1."""
 
     def __init__(self, source: FileSource, name: str | None = None) -> None:
         self.name = display_name(source, name)
         self._lock = threading.Lock()  # the pages share one file position
-        self._draw: Callable[[int, float, str], Pixels]
-        self._text: Callable[[int, str], str] = lambda _index, _name: ""
+        self._pages: _Pages
+        self._pdf = None
         with ExitStack() as resources:
             stream = resources.enter_context(open_file(source, self.name))
             self.format = detect_format(stream, self.name)
+            check_readable(self.format, self.name)
             if self.format == "PDF":
                 from visum.media.pdf import PdfPages
 
-                pdf = PdfPages(stream, self.name)
-                resources.callback(pdf.close)
-                self.page_count, self._draw, self._text = pdf.count, pdf.render, pdf.text_layer
+                self._pages = self._pdf = PdfPages(stream, self.name)
             elif self.format == "TIFF":
                 from visum.media.tiff import TiffPages
 
-                tiff = TiffPages(stream, self.name)
-                self.page_count, self._draw = tiff.count, lambda index, _dpi, name: tiff.read(index, name)
+                self._pages = TiffPages(stream, self.name)
             else:
-                self.page_count, self._draw = 1, lambda _index, _dpi, name: read_stream(stream, name)
+                self._pages = _Picture(stream)
+            self.page_count = self._pages.count
             self.paged = self.format == "PDF" or self.page_count > 1
-            # A document that is dropped unclosed must also reach PDFium only under its lock.
             self._release = weakref.finalize(self, resources.pop_all().close)
 
     def select(self, ranges: PageRanges | None = None) -> Iterator[int]:
@@ -123,12 +135,23 @@ class Document:
         """One page's pixels. `dpi` applies to PDFs; other formats have their own pixels."""
         check_dpi(dpi)
         with self._reading(page) as name:
-            return self._draw(page - 1, float(dpi), name)
+            return self._pages.render(page - 1, dpi, name)
+
+    def size(self, page: int, dpi: float = DEFAULT_DPI) -> tuple[int, int]:
+        """The width and height that `render` gives, from the header alone. A picture's EXIF rotation may swap them."""
+        check_dpi(dpi)
+        with self._reading(page) as name:
+            return self._pages.size(page - 1, dpi, name)
 
     def text_layer(self, page: int) -> str:
         """The text that a PDF page holds as characters, in the file's own order. Empty for a scan or a picture."""
         with self._reading(page) as name:
-            return self._text(page - 1, name)
+            return self._pdf.text_layer(page - 1, name) if self._pdf else ""
+
+    def abort(self) -> None:
+        """From any thread, and at once: makes the drawing of a PDF page, now or later, raise an ImageError."""
+        if self._pdf:
+            self._pdf.abort()
 
     def close(self) -> None:
         with self._lock:
@@ -157,7 +180,8 @@ class Document:
 def read_pages(source: FileSource, *, pages: str | None = None, dpi: float = DEFAULT_DPI) -> Iterator[Pixels]:
     """The pages of a PDF or TIFF, given as a path or bytes, one at a time as [height, width, 3] RGB arrays.
 
-    `pages` chooses some, as in "1-3,7,10-". `dpi` is the resolution of PDF pages. Any other picture is one page.
+    `pages` chooses some, as in "1-3,7,10-". `dpi` is the resolution of PDF pages; if it is not given, a huge page
+    is drawn smaller. Any other picture is one page.
     Bad options and a file that cannot be opened raise at the call, before the first page is asked for.
     """
     ranges = None if pages is None else parse_pages(pages)

@@ -1,5 +1,6 @@
-"""Turn a PIL image or an array into upright 8-bit RGB on white."""
+"""Turn a PIL image or an array into upright, opaque 8-bit sRGB."""
 
+import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
 from visum.errors import ImageError
+from visum.media.colour import WHITE, blend, choose_background, to_srgb
 
 Pixels = NDArray[np.uint8]  # [height, width, 3], C-contiguous
 
@@ -18,6 +20,10 @@ MAX_SIDE = 1_000_000  # decoders and filters spend tens of bytes on each row or 
 
 # Converting in squares of this side keeps the temporaries small, however large the photo.
 _TILE = 1024
+_SAMPLED_PIXELS = 2**20  # to choose a background
+
+# A smaller difference between the two resolutions is rounding; a larger one than a fax's 408x98 is a wrong tag.
+_LEAST_STRETCH, _MOST_STRETCH = 1.02, 4.2
 
 # What Pillow's plugins and libheif raise on bad data.
 _DECODER_ERRORS = (OSError, SyntaxError, ValueError, EOFError, RuntimeError, LookupError, TypeError, struct.error)
@@ -56,16 +62,41 @@ def decoding(name: str) -> Iterator[None]:
         raise ImageError(f"{name} is too large for its decoder. {error} Scale it down or crop it.") from error
     except (*_DECODER_ERRORS, OverflowError) as error:
         cause = " ".join(str(error).split())
+        if re.search(r"unsupported|not supported|cannot handle|no decoding plugin", cause, re.IGNORECASE):
+            raise ImageError(f"{name} uses a feature that visum does not read ({cause}). Save it as PNG.") from error
         raise ImageError(f"{name} is truncated or damaged ({cause}). Download or save it again.") from error
+
+
+def shown_size(image: Image.Image, name: str) -> tuple[int, int]:
+    """The size with square pixels, as a fax's are not. It is checked against the limits."""
+    width, height = image.size
+    check_size(width, height, name)
+    tallness = _pixel_tallness(image)
+    if _LEAST_STRETCH < tallness < _MOST_STRETCH:
+        height = round(height * tallness)
+    elif _LEAST_STRETCH < 1 / tallness < _MOST_STRETCH:
+        width = round(width / tallness)
+    check_size(width, height, name)
+    return width, height
 
 
 def from_pil(image: Image.Image, name: str) -> Pixels:
     """The image's current frame. A lazy image is loaded, and is otherwise left as it was."""
-    check_size(*image.size, name)
+    shown = shown_size(image, name)
     with decoding(name):
         transparency = _transparency(image)
         image.load()
     grey_range = _grey_range(image, name)
+
+    def in_8_bits(part: Image.Image) -> Image.Image:
+        if transparency is not None:
+            part.info["transparency"] = transparency
+        return part if grey_range is None else _deep_grey(part, *grey_range)
+
+    background = WHITE
+    if image.has_transparency_data:
+        rows, columns = (image.resize(size, Image.Resampling.NEAREST) for size in _sample_sizes(*image.size))
+        background = choose_background(in_8_bits(rows), in_8_bits(columns))
 
     operation, swap, row_step, column_step = _ORIENTATIONS[_orientation(image)]
     width, height = image.size
@@ -76,11 +107,11 @@ def from_pil(image: Image.Image, name: str) -> Pixels:
             tile = image.crop((left, top, min(left + _TILE, width), min(top + _TILE, height)))
             if operation is not None:
                 tile = tile.transpose(operation)
-            if transparency is not None:
-                tile.info["transparency"] = transparency
             target = as_stored[top : top + _TILE, left : left + _TILE].swapaxes(0, int(swap))[::row_step, ::column_step]
-            target[...] = _on_white(tile) if grey_range is None else _deep_grey(tile, *grey_range)
-    return pixels
+            target[...] = blend(to_srgb(in_8_bits(tile), image.info.get("icc_profile")), background)
+    if shown == image.size:
+        return pixels
+    return np.asarray(Image.fromarray(pixels).resize(shown[::-1] if swap else shown, Image.Resampling.BICUBIC)).copy()
 
 
 def from_array(array: NDArray[Any], name: str) -> Pixels:
@@ -100,13 +131,38 @@ def from_array(array: NDArray[Any], name: str) -> Pixels:
         return np.ascontiguousarray(array)
 
     white = _array_white(array, name)
+    background = WHITE
+    if channels in (2, 4):
+        samples = (array[:: height // down, :: width // across] for across, down in _sample_sizes(width, height))
+        background = choose_background(*(Image.fromarray(_to_8_bits(sample, white)) for sample in samples))
     pixels = np.empty((height, width, 3), np.uint8)
     for top in range(0, height, _TILE):
         for left in range(0, width, _TILE):
             region = np.s_[top : top + _TILE, left : left + _TILE]
             tile = _to_8_bits(array[region], white)
-            pixels[region] = _on_white(Image.fromarray(tile)) if channels in (2, 4) else tile
+            pixels[region] = blend(Image.fromarray(tile), background) if channels in (2, 4) else tile
     return pixels
+
+
+def _sample_sizes(width: int, height: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Of some whole rows, and of some whole columns."""
+    return (width, min(height, _SAMPLED_PIXELS // width)), (min(width, _SAMPLED_PIXELS // height), height)
+
+
+def _pixel_tallness(image: Image.Image) -> float:
+    """A pixel's height over its width. An image that the caller has edited keeps a resolution that may be stale."""
+    tags = getattr(image, "tag_v2", None)
+    if tags is not None:
+        resolution = tags.get(ExifTags.Base.XResolution), tags.get(ExifTags.Base.YResolution)
+        # Pillow turns a TIFF itself, and drops the tag as it does.
+        if tags.get(ExifTags.Base.Orientation) in (5, 6, 7, 8) or image.width != tags.get(ExifTags.Base.ImageWidth):
+            resolution = resolution[::-1]
+    else:
+        resolution = (image.format and (image.info.get("dpi") or image.info.get("aspect"))) or (1, 1)
+    try:
+        return float(resolution[0]) / float(resolution[1]) or 1.0
+    except (TypeError, ValueError, ZeroDivisionError):
+        return 1.0
 
 
 def _orientation(image: Image.Image) -> int:
@@ -137,7 +193,8 @@ def _grey_range(image: Image.Image, name: str) -> tuple[int, bool] | None:
         bits = tags.get(ExifTags.Base.BitsPerSample, (16,))[0]
         return 2**bits - 1, tags.get(ExifTags.Base.PhotometricInterpretation) == 0
     if image.mode == "F":
-        return _array_white(np.asarray(image), name), False
+        inverted = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
+        return _array_white(np.asarray(image), name), inverted
     if image.mode == "I":
         low, high = image.im.getextrema()
         if low < 0 or high > 65535:
@@ -168,19 +225,9 @@ def _to_8_bits(samples: NDArray[Any], white: int) -> NDArray[np.uint8]:
     return np.asarray(samples >> (white.bit_length() - 8), np.uint8)  # the high byte, as Pillow reads 16-bit colour
 
 
-def _deep_grey(tile: Image.Image, full_scale: int, inverted: bool) -> NDArray[np.uint8]:
+def _deep_grey(tile: Image.Image, full_scale: int, inverted: bool) -> Image.Image:
     samples = np.asarray(tile)
-    grey = _to_8_bits(full_scale - samples if inverted else samples, full_scale)
+    grey = Image.fromarray(_to_8_bits(full_scale - samples if inverted else samples, full_scale))
     if "transparency" in tile.info:
-        grey[samples == tile.info["transparency"]] = 255
-    return grey[:, :, None]
-
-
-def _on_white(tile: Image.Image) -> NDArray[np.uint8]:
-    if tile.mode in ("RGBa", "La"):
-        premultiplied = np.asarray(tile)
-        alpha = premultiplied[:, :, -1:]
-        return np.asarray(np.minimum(premultiplied[:, :, :-1], alpha) + (255 - alpha), np.uint8)
-    if tile.has_transparency_data:
-        tile = Image.alpha_composite(Image.new("RGBA", tile.size, "white"), tile.convert("RGBA"))
-    return np.asarray(tile if tile.mode == "RGB" else tile.convert("RGB"))
+        grey.putalpha(Image.fromarray(samples != tile.info["transparency"]))
+    return grey
