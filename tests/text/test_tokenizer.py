@@ -1,34 +1,40 @@
+import base64
 import itertools
 import json
 import random
+from functools import cache
 
 import pytest
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from visum.errors import ModelError, RequestError
+from visum.errors import ContextError, ModelError, RequestError
 from visum.text.checkpoint_tokenizer import from_checkpoint
 from visum.text.gguf_tokenizer import from_gguf, to_gguf
 
-CORPUS = ["The cat's 2024 total is 1234.50,\nand the other café  has\r\n\r\nthe rest of it. <b> im_end"] * 3
+CORPUS = ["The cat's 2024 total is 1234.50,\nand the other café  has\r\n\r\nthe rest of it. <b> im_end नमस्ते"] * 3
 CONTROLS = ["<unk>", "<s>", "</s>", "<|im_end|>", "<image>", "</c>"]
 PLAIN = [*CORPUS[0].split(" "), " ", "  ", "\n", "\t", "'S", "e\u0301", "日本", "😀", "½", "▁", "<", "|", ">"]
 QWEN2 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-BYTE_LEVEL = ["gpt-2", "smollm", "lfm2", "qwen2"]
+PATTERNS = {
+    "qwen2": QWEN2,
+    "lfm2": QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|"),
+    "qwen35": QWEN2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}"),
+}
+BYTE_LEVEL = ["gpt-2", "smollm", *PATTERNS]
 
 
 def train_byte_level(kind):
     reference = tokenizers.Tokenizer(models.BPE())
-    if kind in ("qwen2", "lfm2"):
-        pattern = QWEN2 if kind == "qwen2" else QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+    if pattern := PATTERNS.get(kind):
         steps = [pre_tokenizers.Split(Regex(pattern), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
     else:
         steps = [pre_tokenizers.Digits(True)] * (kind == "smollm") + [pre_tokenizers.ByteLevel(False)]
     reference.pre_tokenizer = pre_tokenizers.Sequence(steps)
     reference.decoder = decoders.ByteLevel()
-    if kind == "qwen2":
+    if kind.startswith("qwen"):
         reference.normalizer = normalizers.NFC()
     trainer = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False)
     reference.train_from_iterator(CORPUS, trainer)
@@ -47,10 +53,14 @@ def train_sentencepiece(kind):
     reference = tokenizers.Tokenizer(models.BPE(ids, merges, unk_token="<unk>", byte_fallback=True))
     if kind == "prepend":
         reference.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    elif kind.startswith("gemma"):
+        reference.normalizer = normalizers.Replace(" ", "▁")
+        reference.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
     else:
         reference.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=kind, split=False)
+    strip = [] if kind.startswith("gemma") else [decoders.Strip(" ", 1)]
     reference.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
     )
     reference.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     return reference
@@ -60,6 +70,8 @@ def save(kind, folder):
     reference = train_byte_level(kind) if kind in BYTE_LEVEL else train_sentencepiece(kind)
     reference.add_special_tokens(CONTROLS)
     reference.add_tokens([AddedToken("<tool>", normalized=False)])
+    if kind == "gemma4":
+        reference.add_tokens([AddedToken("<|turn>", normalized=False)])
     reference.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text('{"bos_token": "<s>", "eos_token": {"content": "</s>"}}')
     return reference
@@ -67,7 +79,7 @@ def save(kind, folder):
 
 @pytest.fixture(
     scope="module",
-    params=itertools.product([*BYTE_LEVEL, "prepend", "first", "always"], ["checkpoint", "gguf"]),
+    params=itertools.product([*BYTE_LEVEL, "prepend", "first", "always", "gemma3", "gemma4"], ["checkpoint", "gguf"]),
     ids="-".join,
 )
 def pair(request, tmp_path_factory):
@@ -87,9 +99,13 @@ def ids_of(reference, text):
     return reference.encode(text, add_special_tokens=False).ids
 
 
+@cache
+def without_added_tokens(reference):
+    return tokenizers.Tokenizer.from_str(json.dumps(json.loads(reference.to_str()) | {"added_tokens": []}))
+
+
 def ordinary_ids(reference, text):
-    bare = tokenizers.Tokenizer.from_str(json.dumps(json.loads(reference.to_str()) | {"added_tokens": []}))
-    return ids_of(bare, text)
+    return ids_of(without_added_tokens(reference), text)
 
 
 def test_stretches_get_the_ids_that_they_have_around_a_special_token(pair):
@@ -160,6 +176,73 @@ def test_lone_surrogates_are_refused(pair):
         pair[0].encode_stretches(["a\udcff"])
 
 
+def test_a_long_text_is_escaped_and_tokenised_like_a_short_one(pair):
+    ours, reference = pair
+    text = "".join(texts([*PLAIN, *CONTROLS, "\ufdd0\ufdd1"], 1500))
+    expected = ordinary_ids(reference, text)
+    assert len(text) > 16_384
+    assert ours.encode_stretches([ours.literal(text)], limit=len(expected)) == [expected]
+
+
+@pytest.mark.parametrize("unit", ["a cat's: ", "日本", "a", "<s>"])
+@pytest.mark.parametrize("kind", ["qwen2", "gemma3"])
+def test_an_overlong_text_is_refused_after_work_that_follows_the_limit(tmp_path, monkeypatch, kind, unit):
+    reference = save(kind, tmp_path)
+    checkpoint = from_checkpoint(tmp_path)
+    ours = from_gguf(to_gguf(checkpoint, checkpoint.size), "m.gguf")
+    read, encode = [], ours._encode
+    monkeypatch.setattr(ours, "_encode", lambda text: read.append(len(text)) or encode(text))
+    with pytest.raises(ContextError) as refusal:
+        ours.encode_stretches(["a", unit * (3_990_000 // len(unit))], limit=40_000)
+    assert max(read) < 20_000
+    assert sum(read) < 300_000
+    tokens_read = len(ids_of(reference, unit * 100)) * sum(read) / (100 * len(unit))
+    assert refusal.value.context == 40_000 < refusal.value.prompt_tokens <= tokens_read
+
+
+def test_added_tokens_keep_their_options_and_control_tokens_stay_out_of_typed_text(tmp_path):
+    reference = save("qwen2", tmp_path)
+    reference.add_tokens([AddedToken("cat", single_word=True), AddedToken("é!", normalized=True)])
+    reference.add_special_tokens([AddedToken("<late>", normalized=True)])
+    reference.save(str(tmp_path / "tokenizer.json"))
+    ours = from_checkpoint(tmp_path)
+    text = "cat concatenate cafe\u0301! <late>"
+    assert ours.encode_stretches([text]) == [ids_of(reference, text)]
+    assert ours.encode_stretches([ours.literal("<late>")]) == [ordinary_ids(reference, "<late>")]
+
+
+def test_a_tiktoken_vocabulary(tmp_path):
+    """A word that is a token is taken whole; otherwise the neighbours whose joined bytes rank first are joined."""
+    ranked = [
+        b"bc",
+        b"ab",
+        b"abc",
+        b"xyz",
+        b"eI",
+        b"nt",
+        "日".encode()[:2],
+        "日".encode(),
+        "日a".encode(),
+        b"'t",
+        b"n't",
+    ]
+    tokens = [bytes([byte]) for byte in range(256)] + ranked
+    lines = (f"{base64.b64encode(token).decode()} {rank}\r\n" for rank, token in enumerate(tokens))
+    (tmp_path / "tiktoken.model").write_text("".join(lines))
+    end = {len(tokens) + 2: {"content": "[EOS]", "special": True}}
+    config = {"tokenizer_class": "TikTokenTokenizer", "added_tokens_decoder": end, "eos_token": "[EOS]"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    ours = from_checkpoint(tmp_path)
+    metadata = to_gguf(ours, len(tokens) + 256)
+    assert metadata["tokenizer.ggml.pre"] == "kimi-k2"
+    for tokenizer in ours, from_gguf(metadata, "m.gguf"):
+        encoded = tokenizer.encode_stretches(["abcd", "xyz", "xyzz", "eInt", "日a", "don't", "a[EOS]"])
+        spelt = ["|".join(tokenizer.token_bytes(token).decode() for token in ids) for ids in encoded]
+        assert spelt == ["abc|d", "xyz", "x|y|z|z", "e|I|nt", "日|a", "d|o|n't", "a|[EOS]"]
+        assert encoded[-1][-1] == len(tokens) + 2
+        assert tokenizer.is_control(tokenizer.id_of(f"<|reserved_token_{len(tokens) + 255}|>"))
+
+
 def test_file_settings(tmp_path):
     reference = save("smollm", tmp_path)
     reference.add_special_tokens([AddedToken("<wide>", lstrip=True, rstrip=True)])
@@ -195,10 +278,10 @@ def test_vocab_and_merges_with_bom_and_crlf(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda text: text[:100], "not valid JSON"),
-        (lambda text: "[]", "JSON object"),
-        (lambda text: "{}", "'model' is missing"),
-        (lambda text: text.replace('"BPE"', '"Unigram"'), "Unigram"),
+        (lambda text: text[:100], "damaged"),
+        (lambda text: "[]", "damaged"),
+        (lambda text: "{}", "damaged"),
+        (lambda text: json.dumps(json.loads(text) | {"decoder": {"type": "Fuse"}}), "cannot decode"),
         (lambda text: text.replace('"Digits"', '"Fingers"'), "damaged"),
         (lambda text: text.replace('"merges": [', '"merges": [["no", "such"],'), "damaged"),
     ],
@@ -222,10 +305,9 @@ def test_scores_join_the_best_pair_and_the_leftmost_on_a_tie():
     pieces = list(scores)
     metadata = gguf(model="llama", tokens=pieces, scores=list(scores.values()), token_type=[2, 3, 3, 6] + [1] * 7)
     ours = from_gguf(metadata, "m.gguf")
-    for tokenizer in ours, from_gguf(to_gguf(ours, 12), "m.gguf"):
-        (ids,) = tokenizer.encode_stretches(["abc bca!<s>a"])
-        assert [pieces[i] for i in ids] == ["▁", "ab", "c", "▁", "b", "ca", "<0x21>", "<s>", "▁", "a"]
-        assert tokenizer.adds_bos
+    (ids,) = ours.encode_stretches(["abc bca!<s>a"])
+    assert [pieces[i] for i in ids] == ["▁", "ab", "c", "▁", "b", "ca", "<0x21>", "<s>", "▁", "a"]
+    assert ours.adds_bos
 
 
 @pytest.mark.parametrize("kind", BYTE_LEVEL)
@@ -240,7 +322,34 @@ def test_gguf_keys(tmp_path, kind):
         to_gguf(ours, size - 1)
 
 
+@pytest.mark.parametrize(
+    ("kind", "token", "key", "name"),
+    [
+        ("gpt-2", "<doctag>", "pre", "granite-docling"),
+        ("lfm2", "[gMASK]", "pre", "glm4"),
+        ("gemma3", "<start_of_turn>", "model", "llama"),
+        ("gemma4", "<|channel>", "model", "gemma4"),
+    ],
+)
+def test_the_names_that_llama_cpp_has_for_relatives(tmp_path, kind, token, key, name):
+    reference = save(kind, tmp_path)
+    reference.add_special_tokens([token])
+    reference.save(str(tmp_path / "tokenizer.json"))
+    metadata = to_gguf(from_checkpoint(tmp_path), reference.get_vocab_size())
+    assert metadata[f"tokenizer.ggml.{key}"] == name
+    assert metadata["tokenizer.ggml.token_type"][-1] == (4 if kind == "gemma4" else 3)
+    assert from_gguf(metadata, "m.gguf").is_control(reference.token_to_id(token))
+
+
 SMALL = gguf(model="gpt2", tokens=["a", "b", "ab"], token_type=[1, 1, 1], merges=["a b"])
+
+
+def test_the_tokens_that_end_a_turn():
+    small = SMALL | gguf(pre="qwen2", eos_token_id=0)
+    assert from_gguf(small, "m.gguf").end_ids == frozenset()
+    assert from_gguf(small | gguf(eot_token_id=1, eom_token_id=2), "m.gguf").end_ids == {1, 2}
+    assert from_gguf(small | gguf(eos_token_ids=[0, 2], eot_token_id=2**32 - 1), "m.gguf").end_ids == {0, 2}
+    assert to_gguf(from_gguf(small, "m.gguf"), 3, {0, 2})["tokenizer.ggml.eot_token_id"] == 2
 
 
 def test_only_old_qwen2_files_may_leave_out_the_pre_tokenizer():

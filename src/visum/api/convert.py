@@ -91,7 +91,7 @@ def _destination(outfile: str | os.PathLike[str] | None, mmproj: bool) -> Path:
 def _text_metadata(family: Family, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     kept = {"eos_token_id": sorted(family.end_tokens)} | generation_metadata(family.generation)
     return (
-        to_gguf(family.tokenizer, tensors["token_embd.weight"].shape[0])
+        to_gguf(family.tokenizer, tensors["token_embd.weight"].shape[0], family.end_tokens)
         | {"tokenizer.chat_template": family.template.source}
         | {f"visum.generation.{key}": value for key, value in kept.items()}
     )

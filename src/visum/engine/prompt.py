@@ -98,7 +98,7 @@ def prepare(
         texts[-1] += following
 
     tokenizer = family.tokenizer
-    ids, *rest = tokenizer.encode_stretches(texts)
+    ids, *rest = tokenizer.encode_stretches(texts, limit=context)
     if add_bos and tokenizer.bos_token and ids[:1] != [bos := family.token(tokenizer.bos_token)]:
         ids.insert(0, bos)
     runs = []

@@ -1,91 +1,110 @@
 """Builds a tokenizer from a checkpoint's files."""
 
+import base64
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
 from visum.errors import ModelError
+from visum.text.detokenizer import byte_level_piece
 from visum.text.files import read_object, read_text
-from visum.text.pipeline import Pipeline, byte_level_pipeline, find_step
-from visum.text.tokenizer import AddedToken, Tokenizer
-from visum.text.vocabulary import MergeVocabulary, Vocabulary, collector_paused
+from visum.text.pipeline import Pipeline, byte_level_pipeline, find_step, merges_of, stage_of
+from visum.text.tokenizer import Tokenizer, building
 
-_BPE_OPTIONS = ("unk_token", "fuse_unk", "byte_fallback", "ignore_merges")
+Entries = dict[int, dict[str, Any]]  # added tokens by id, as tokenizer_config.json lists them
+_FLAGS = ("special", "normalized", "single_word", "lstrip", "rstrip")
+_TIKTOKEN_SPECIALS = 256
 
 
-@collector_paused()
 def from_checkpoint(folder: Path) -> Tokenizer:
     config = read_object(folder / "special_tokens_map.json") | read_object(folder / "tokenizer_config.json")
-    try:
+    with building(str(folder), "Download its files again."):
+        listed = {int(token_id): entry for token_id, entry in config.get("added_tokens_decoder", {}).items()}
+        bos, adds_bos = _text_of(config.get("bos_token")), bool(config.get("add_bos_token"))
         if (folder / "tokenizer.json").exists():
-            return _from_tokenizer_json(folder / "tokenizer.json", config)
-        if (folder / "vocab.json").exists() and (folder / "merges.txt").exists():
-            return _from_vocab_and_merges(folder, config)
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise ModelError(f"the tokenizer files in {folder} are damaged ({cause}). Download them again.") from error
-    raise ModelError(f"{folder} has no tokenizer.json, nor vocab.json with merges.txt. Download the tokenizer files.")
+            library = _from_tokenizer_json(folder / "tokenizer.json")
+            # With a tokenizer.json, transformers goes by its post-processor and not by `add_bos_token`.
+            template = find_step(stage_of(library.post_processor), "TemplateProcessing")
+            opening = template["single"][0].get("SpecialToken") if template else None
+            bos, adds_bos = opening["id"] if opening else bos, bool(opening)
+        elif (folder / "vocab.json").exists() and (folder / "merges.txt").exists():
+            older = read_object(folder / "added_tokens.json")
+            listed = {token_id: {"content": text} for text, token_id in older.items()} | listed
+            library = _from_vocab_and_merges(folder, config, listed)
+        elif (folder / "tiktoken.model").exists():
+            library, listed = _from_tiktoken(folder, config, listed)
+        else:
+            raise ModelError(
+                f"{folder} has no tokenizer.json, nor vocab.json with merges.txt, nor tiktoken.model. "
+                "Download the tokenizer files."
+            )
+        _add_tokens(library, listed, _special_texts(config))
+        return Tokenizer(library, bos_token=bos, eos_token=_text_of(config.get("eos_token")), adds_bos=adds_bos)
 
 
-def _from_tokenizer_json(path: Path, config: dict[str, Any]) -> Tokenizer:
-    file = read_object(path)
-    model = file["model"]
-    pipeline = Pipeline(*map(file.get, Pipeline._fields))
-    plain_bpe = model.get("type", "BPE") == "BPE" and not (
-        model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
-    )
-    if not plain_bpe or not (pipeline.byte_level or find_step(pipeline.decoder, "ByteFallback")):
+def _from_tokenizer_json(path: Path) -> tokenizers.Tokenizer:
+    library: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(read_text(path))
+    pipeline, model = Pipeline.of(library), library.model
+    marks_words = any(getattr(model, name, None) for name in ("continuing_subword_prefix", "end_of_word_suffix"))
+    if marks_words or not (pipeline.byte_level or find_step(pipeline.decoder, "ByteFallback")):
         raise ModelError(
-            f"{path} holds a kind of {model.get('type', 'BPE')} tokenizer that visum does not read. "
-            "Use a model with byte-level BPE, or SentencePiece BPE with byte fallback."
+            f"{path} holds a kind of {type(model).__name__} tokenizer that visum cannot decode. "
+            "Use a model with byte-level BPE, or SentencePiece with byte fallback."
         )
-    options = {name: model[name] for name in _BPE_OPTIONS if model.get(name)}
-    vocabulary = MergeVocabulary(pipeline, model["vocab"], model["merges"], **options)
-    added = [_added_token(entry["id"], entry) for entry in file.get("added_tokens", [])]
-
-    # With a tokenizer.json, transformers goes by its post-processor and not by `add_bos_token`.
-    template = find_step(file.get("post_processor"), "TemplateProcessing")
-    opening = template["single"][0].get("SpecialToken") if template else None
-    if opening:
-        config = config | {"bos_token": opening["id"]}
-    return _finish(vocabulary, added, config, adds_bos=bool(opening))
+    return library
 
 
-def _from_vocab_and_merges(folder: Path, config: dict[str, Any]) -> Tokenizer:
-    # These files do not say how text is split; only the class does.
-    kind = config.get("tokenizer_class")
-    if kind not in ("Qwen2Tokenizer", "Qwen2TokenizerFast"):
-        raise ModelError(
-            f"{folder} has no tokenizer.json, and tokenizer_config.json names the class {kind}, not Qwen2Tokenizer. "
-            "Save the tokenizer with transformers, which writes a tokenizer.json."
-        )
+def _from_vocab_and_merges(folder: Path, config: dict[str, Any], listed: Entries) -> tokenizers.Tokenizer:
+    _check_class(folder, config, "Qwen2Tokenizer", "Qwen3_5Tokenizer")
     merges = read_text(folder / "merges.txt").strip("\n").split("\n")
     if merges[0].startswith("#version"):
         del merges[0]
-    vocabulary = MergeVocabulary(byte_level_pipeline("qwen2", nfc=True), read_object(folder / "vocab.json"), merges)
-    added = [_added_token(i, {"content": text}) for text, i in read_object(folder / "added_tokens.json").items()]
-    return _finish(vocabulary, added, config, adds_bos=bool(config.get("add_bos_token")))
+    # Qwen3.5's files name Qwen2's class, and transformers overrides that by the model's type.
+    newer = str(read_object(folder / "config.json").get("model_type")).startswith("qwen3_5")
+    ids = read_object(folder / "vocab.json") | {entry["content"]: token_id for token_id, entry in listed.items()}
+    return byte_level_pipeline("qwen35" if newer else "qwen2", nfc=True).build(ids, merges)
 
 
-def _finish(vocabulary: Vocabulary, added: list[AddedToken], config: dict[str, Any], *, adds_bos: bool) -> Tokenizer:
+def _from_tiktoken(folder: Path, config: dict[str, Any], listed: Entries) -> tuple[tokenizers.Tokenizer, Entries]:
+    """Kimi's: each line has a token's bytes in base64 and its rank, and special tokens follow the last rank."""
+    _check_class(folder, config, "TikTokenTokenizer")
+    words = read_text(folder / "tiktoken.model").split()
+    pieces = (byte_level_piece(base64.b64decode(word, validate=True)) for word in words[::2])
+    ids = dict(zip(pieces, map(int, words[1::2]), strict=True))
+    merges = merges_of(sorted(ids, key=ids.__getitem__))
+    specials = range(len(ids), len(ids) + _TIKTOKEN_SPECIALS)
+    listed = {i: listed.get(i, {"content": f"<|reserved_token_{i}|>"}) for i in specials}
+    ids |= {entry["content"]: token_id for token_id, entry in listed.items()}
+    return byte_level_pipeline("kimi-k2", nfc=False).build(ids, merges, ignore_merges=True), listed
+
+
+def _check_class(folder: Path, config: dict[str, Any], *classes: str) -> None:
+    """Without a tokenizer.json, only the class says how text is split."""
+    if str(kind := config.get("tokenizer_class")).removesuffix("Fast") not in classes:
+        raise ModelError(
+            f"{folder} has no tokenizer.json, and tokenizer_config.json names the class {kind}, not {classes[0]}. "
+            "Save the tokenizer with transformers, which writes a tokenizer.json."
+        )
+
+
+def _add_tokens(library: tokenizers.Tokenizer, listed: Entries, special_texts: list[str]) -> None:
     """Applies what tokenizer_config.json says about added and special tokens."""
-    added = added + [_added_token(int(i), entry) for i, entry in config.get("added_tokens_decoder", {}).items()]
-    by_text = {token.text: token for token in added}
-    for text in _special_texts(config):
-        if text in by_text:
-            by_text[text] = by_text[text]._replace(control=True)
-        elif (token_id := vocabulary.id_of(text)) is not None:
-            by_text[text] = AddedToken(token_id, text, control=True)
-    bos, eos = _text_of(config.get("bos_token")), _text_of(config.get("eos_token"))
-    return Tokenizer(vocabulary, by_text.values(), bos_token=bos, eos_token=eos, adds_bos=adds_bos)
-
-
-def _added_token(token_id: int, entry: dict[str, Any]) -> AddedToken:
-    text = entry["content"]
-    if not isinstance(token_id, int) or token_id < 0:
-        raise ValueError(f"the id of {text!r} is {token_id!r}")
-    # Checkpoints often fail to mark <|...|> as special. GGUF files do mark it, and the two must agree.
-    control = bool(entry.get("special")) or (text.startswith("<|") and text.endswith("|>"))
-    return AddedToken(token_id, text, control, bool(entry.get("lstrip")), bool(entry.get("rstrip")))
+    held = {
+        token.content: {flag: getattr(token, flag) for flag in _FLAGS}
+        for token in library.get_added_tokens_decoder().values()
+    }
+    wanted = held | {
+        entry["content"]: {flag: bool(entry.get(flag)) for flag in _FLAGS} for _, entry in sorted(listed.items())
+    }
+    for text in special_texts:
+        if text in wanted or library.token_to_id(text) is not None:
+            wanted[text] = wanted.get(text, {}) | {"special": True}
+    for text, flags in wanted.items():
+        # Checkpoints often fail to mark <|...|> as special. GGUF files do mark it, and the two must agree.
+        if flags["special"] or (text.startswith("<|") and text.endswith("|>")):
+            wanted[text] = flags | {"special": True, "normalized": False}
+    library.add_tokens([tokenizers.AddedToken(text, **f) for text, f in wanted.items() if f != held.get(text)])
 
 
 def _special_texts(config: dict[str, Any]) -> list[str]:

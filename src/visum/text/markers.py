@@ -1,83 +1,76 @@
-"""Finds marker strings in text, and hides them so that a user's text stays text.
+"""Keeps a user's text from spelling a marker, such as a control token.
 
-A hidden character is its decimal code between two Unicode noncharacters. With no code between them the pair stands
-for nothing, and only keeps its neighbours apart.
+A guard, which is two Unicode noncharacters, goes inside each marker. The tokenizer looks for control tokens first and
+deletes the guards afterwards, so the text gets the ids that it would have if there were no control tokens.
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import groupby
 
 from visum.errors import RequestError
 
-_OPEN, _CLOSE = "\ufdd0", "\ufdd1"
-_HIDDEN = re.compile(f"{_OPEN}([0-9]{{0,6}}){_CLOSE}")
+GUARD = "\ufdd0\ufdd1"
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_SHORT_TEXT = 4096  # characters
 
 
 class Markers:
-    """A set of strings to search for. Compiling a thousand of them into one regular expression would slow start-up."""
-
     def __init__(self, markers: Iterable[str]) -> None:
-        self._markers = frozenset(markers) - {""}
-        self._lengths = sorted(set(map(len, self._markers)), reverse=True)
-        width = min(2, min(self._lengths, default=1))
-        heads = sorted({marker[:width] for marker in self._markers})
-        self._starts = re.compile("(?=" + ("|".join(map(re.escape, heads)) or "(?!)") + ")")
+        # A typed guard is broken up like any marker, and so survives. A single character has no inside.
+        self._markers = sorted({marker for marker in markers if len(marker) > 1} | {GUARD})
+        self._longest = max(map(len, self._markers))
         self._listing = "\0" + "\0".join(self._markers) + "\0"
 
-    def find(self, text: str) -> Iterator[tuple[int, str]]:
-        """Every position at which a marker starts, overlaps included, with the longest marker there."""
-        for match in self._starts.finditer(text):
-            start = match.start()
-            for length in self._lengths:
-                if (candidate := text[start : start + length]) in self._markers:
-                    yield start, candidate
-                    break
+    def escape(self, text: str) -> str:
+        """The text with no marker in it, and none that its neighbours could complete."""
+        check_unicode(text)
+        # Compiling thousands of markers would slow start-up, and looking for each in turn would slow a long text.
+        search = (_compile([m for m in self._markers if m in text]) if len(text) < _SHORT_TEXT else self._any).search
+        parts, done = [], 0
+        while match := search(text, done):
+            parts.append(text[done : match.start() + 1])
+            done = match.start() + 1
+        text = GUARD.join([*parts, text[done:]])
 
-    def may_end_in(self, text: str) -> bool:
-        """Whether a marker that starts before the text could run into it."""
-        return text in self._listing or any(text[:n] + "\0" in self._listing for n in self._partial_lengths(text))
+        # The guards at the ends go inside the white space, which a template may trim.
+        core = text.strip()
+        if not core:
+            return text
+        lengths = range(1, min(len(core) + 1, self._longest))
+        may_end_one = core in self._listing or any(core[:n] + "\0" in self._listing for n in lengths)
+        may_start_one = any("\0" + core[-n:] in self._listing for n in lengths)
+        start = len(text) - len(text.lstrip())
+        return text[:start] + GUARD * may_end_one + core + GUARD * may_start_one + text[start + len(core) :]
 
-    def may_start_in(self, text: str) -> bool:
-        """Whether a marker that starts in the text could run past its end."""
-        return any("\0" + text[-n:] in self._listing for n in self._partial_lengths(text))
-
-    def _partial_lengths(self, text: str) -> range:
-        return range(1, min(len(text) + 1, max(self._lengths, default=0)))
+    @cached_property
+    def _any(self) -> re.Pattern[str]:
+        return _compile(self._markers)
 
 
-def escape(text: str, markers: Markers) -> str:
-    """The text with no marker in it, and none that its neighbours could complete."""
-    _check_unicode(text)
-    text = text.replace(_OPEN, _hide(_OPEN))
-    parts, done = [], 0
-    for start, marker in markers.find(text):
-        parts += [text[done:start], _hide(marker[0])]
-        done = start + 1
-    text = "".join(parts) + text[done:]
+def _compile(markers: Sequence[str]) -> re.Pattern[str]:
+    return re.compile(_trie(markers) if markers else "(?!)")
 
-    # The guards go inside the white space, which a template may trim.
-    core = text.strip()
-    if not core:
-        return text
-    before, _, after = text.partition(core)
-    head = _OPEN + _CLOSE if markers.may_end_in(core) else ""
-    tail = _OPEN + _CLOSE if markers.may_start_in(core) else ""
-    return before + head + core + tail + after
+
+def _trie(markers: Sequence[str]) -> str:
+    """A pattern for the start of any of the sorted strings, which reads each character of a text once."""
+    shared = ""
+    while markers[0] and markers[0][0] == markers[-1][0]:
+        shared += markers[0][0]
+        markers = [marker[1:] for marker in markers]
+    if not markers[0]:
+        return re.escape(shared)
+    branches = (_trie(list(group)) for _, group in groupby(markers, lambda marker: marker[0]))
+    return f"{re.escape(shared)}(?:{'|'.join(branches)})"
 
 
 def unescape(text: str) -> str:
-    text = _HIDDEN.sub(lambda match: chr(int(match[1])) if match[1] else "", text)
-    _check_unicode(text)
-    return text
+    return text.replace(GUARD, "")
 
 
-def _hide(character: str) -> str:
-    return f"{_OPEN}{ord(character)}{_CLOSE}"
-
-
-def _check_unicode(text: str) -> None:
-    if match := _SURROGATE.search(text):
+def check_unicode(text: str) -> None:
+    if not text.isascii() and (match := _SURROGATE.search(text)):
         raise RequestError(
             f"the prompt is not valid Unicode: it holds the lone surrogate U+{ord(match[0]):04X}. Send it as UTF-8."
         )

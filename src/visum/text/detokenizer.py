@@ -11,6 +11,11 @@ _BYTE_PIECE = re.compile("<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE spells a printable Latin-1 byte as itself, and the others, in order, from U+0100 on.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _BYTE_OF = {chr(0x100 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE else byte): byte for byte in range(256)}
+_CHARACTER_OF = {byte: character for character, byte in _BYTE_OF.items()}
+
+
+def byte_level_piece(data: bytes) -> str:
+    return data.decode("latin-1").translate(_CHARACTER_OF)
 
 
 def byte_level_bytes(piece: str) -> bytes:
