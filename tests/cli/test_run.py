@@ -243,3 +243,10 @@ sys.exit(visum.cli.main(["run", "-m", "M", "-p", "x"]))
 def test_a_terminal_shows_control_characters_and_does_not_obey_them(terminal):
     child = terminal("run", "-p", "x", "--grammar", r'root ::= "a\x1b]0;b\x07\r\x9bc\td"')
     assert child.read().endswith("a\\x1b]0;b\\x07\\x9bc\td\r\n")
+
+
+def test_an_overlong_prompt_is_refused_before_it_is_all_tokenised(command):
+    Path("long.txt").write_text("日本" * 1_995_000, encoding="utf-8")
+    done = command("run", "-m", tiny.checkpoint("lfm2-vl"), "-f", "long.txt", "-c", 4096)
+    assert done.status == 1
+    assert 4096 < int(done.err.partition("needs at least ")[2].split()[0]) < 100_000

@@ -118,7 +118,7 @@ class Tokenizer:
                 count += len(self._encode(stretch[start : start + _SLICE]))
                 # A cut adds a few tokens to a slice that has 64 or more, so a fifth of the count allows for them all.
                 if (least := count * 4 // 5) > max(limit, _ALWAYS_COUNTED):
-                    raise ContextError(least, limit)
+                    raise ContextError(least, limit, exact=False)
 
     def _encode_stretch(self, text: str, *, first: bool) -> list[int]:
         if self.pipeline.prepend_scheme != "first":
