@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from media.samples import encode, noise, pillow
 from PIL import Image
 
 from visum.errors import ImageError
@@ -28,20 +29,6 @@ STORED = {
     7: lambda a: np.rot90(a, 2).swapaxes(0, 1),
     8: lambda a: np.rot90(a, -1),
 }
-
-
-def noise(*shape, dtype=np.uint8):
-    return np.random.default_rng(0).integers(0, np.iinfo(dtype).max, shape, dtype, endpoint=True)
-
-
-def encode(image, file_format, **options):
-    out = io.BytesIO()
-    (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(out, file_format, **options)
-    return out.getvalue()
-
-
-def pillow(data):
-    return np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
 
 
 def exif(orientation):

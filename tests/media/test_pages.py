@@ -3,45 +3,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from media.samples import HELVETICA, RED, drawn, make_pdf, stream
 from PIL import Image, TiffImagePlugin
 
 from visum.errors import ImageError, RequestError
 from visum.media import files, pdf
 from visum.media.images import read_image
 from visum.media.pages import Document, is_paged, parse_pages, read_pages
-
-RED = (255, 0, 0)
-
-
-def stream(content, entries=""):
-    return f"<<{entries}/Length {len(content)}>>stream\n{content}\nendstream"
-
-
-def make_pdf(count=1, page="", catalog="", trailer="", extra=(), content=None):
-    """Pages of 40x20 points; page n has a red bar n points wide at its left. Extra objects count from 3."""
-    first = 3 + len(extra)
-    kids = " ".join(f"{first + 2 * n} 0 R" for n in range(count))
-    objects = [
-        f"<</Type/Catalog/Pages 2 0 R{catalog}>>",
-        f"<</Type/Pages/Count {count}/Kids[{kids}]/MediaBox[0 0 40 20]>>",
-    ]
-    objects += extra
-    for n in range(count):
-        objects.append(f"<</Type/Page/Parent 2 0 R/Contents {first + 2 * n + 1} 0 R{page}>>")
-        objects.append(stream(f"1 0 0 rg 0 0 {n + 1} 20 re f" if content is None else content))
-    text, index = "%PDF-1.7\n", "0000000000 65535 f \n"
-    for number, body in enumerate(objects, 1):
-        index += f"{len(text):010} 00000 n \n"
-        text += f"{number} 0 obj\n{body}\nendobj\n"
-    size = len(objects) + 1
-    text += f"xref\n0 {size}\n{index}trailer<</Size {size}/Root 1 0 R{trailer}>>\nstartxref\n{len(text)}\n%%EOF"
-    return text.encode()
-
-
-def drawn(page, scale=1):
-    pixels = np.full((20 * scale, 40 * scale, 3), 255, np.uint8)
-    pixels[:, : page * scale] = RED
-    return pixels
 
 
 def make_tiff(*frames):
@@ -90,9 +58,8 @@ def test_pdf_pages(tmp_path):
 
 
 def test_text_layer():
-    font = "/Resources<</Font<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica/Encoding/WinAnsiEncoding>>>>>>"
     lines = r"BT /F 4 Tf 5 TL 2 20 Td (Caf\351 by the)' (har-)' (bour)' 0 -90 Td (off the page)Tj ET"
-    with Document(make_pdf(page=font, content=lines)) as document:
+    with Document(make_pdf(page=HELVETICA, content=lines)) as document:
         assert document.text_layer(1).strip() == "Café by the\nharbour"
     for data in (make_pdf(), make_tiff((Image.new("1", (3, 2)), {}))):
         with Document(data) as document:

@@ -5,12 +5,14 @@ import math
 import zlib
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import pypdfium2 as pdfium
 from pypdfium2 import raw
 
 _GRAVE_SHARE = 0.25  # of a page's area or of its letters
+_DEPTHS = (1, 2, 3, 4, 6, 8, 12, 16)  # bits in a pixel of 1, 3 or 4 channels
 _INVISIBLE = (raw.FPDF_TEXTRENDERMODE_INVISIBLE, raw.FPDF_TEXTRENDERMODE_CLIP)
 
 
@@ -62,31 +64,38 @@ def _decodes(picture: Any) -> bool:
     metadata = picture.get_metadata()
     if not metadata.bits_per_pixel:
         return False
-    filters = picture.get_filters()
-    if filters in (["FlateDecode"], ["Fl"]):
-        return _inflates(bytes(picture.get_data()), metadata.width * metadata.height * metadata.bits_per_pixel // 8)
-    if filters[-1:] in (["DCTDecode"], ["DCT"]):
+    *_, codec = None, *(filters := picture.get_filters())
+    if codec in ("DCTDecode", "DCT"):
         return _is_whole_jpeg(bytes(picture.get_data(decode_simple=True)))
-    if filters[-1:] == ["JBIG2Decode"]:
+    if codec in ("CCITTFaxDecode", "CCF"):
+        return any(picture.get_data(decode_simple=True))  # almost any other bits are some fax
+    if codec == "JBIG2Decode":
         bitmap = raw.FPDFImageObj_GetBitmap(picture)
         raw.FPDFBitmap_Destroy(bitmap)
         return bool(bitmap)
-    if filters[-1:] in (["JPXDecode"], ["CCITTFaxDecode"], ["CCF"]):
-        return True
-    return bool(raw.FPDFImageObj_GetImageDataDecoded(picture, None, 0) >= metadata.width * metadata.height // 8)
+    if codec == "JPXDecode":
+        return True  # it was decoded for its metadata
+
+    # PDFium tells the depth that it widens the samples to, so the data may be for any depth up to that one.
+    depths = [bits for bits in _DEPTHS if bits < metadata.bits_per_pixel] + [metadata.bits_per_pixel]
+    sizes = [math.ceil(metadata.width * bits / 8) * metadata.height for bits in depths]
+    if filters in (["FlateDecode"], ["Fl"]):
+        size = _inflated_size(bytes(picture.get_data()), sizes[-1])
+    else:
+        size = raw.FPDFImageObj_GetImageDataDecoded(picture, None, 0)
+    slack = metadata.height + 4  # a predictor adds a byte to each row
+    return size >= 0.95 * sizes[-1] or any(0.95 * full <= size <= 1.05 * full + slack for full in sizes)
 
 
-def _inflates(data: bytes, needed: int) -> bool:
-    """Whether the stream reaches its end or gives that many bytes. Writers get its checksum wrong, harmlessly."""
-    inflater = zlib.decompressobj(-zlib.MAX_WBITS)
-    try:
-        for start in range(2, len(data), 2**14):
-            needed -= len(inflater.decompress(data[start : start + 2**14], needed))
-            if inflater.eof or needed <= 0:
-                return True
-    except zlib.error:
-        pass
-    return False
+def _inflated_size(data: bytes, enough: int) -> int:
+    """Up to a fault in the stream. The checksum is not read: writers get it wrong, harmlessly."""
+    inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
+    with suppress(zlib.error):
+        for start in range(2, len(data), 2**12):
+            size += len(inflater.decompress(data[start : start + 2**12], enough - size))
+            if inflater.eof or size >= enough:
+                break
+    return size
 
 
 def _is_whole_jpeg(data: bytes) -> bool:

@@ -23,11 +23,17 @@ _PARSING_MEMORY = 256 * 2**20
 _PARSING_MEMORY_PER_BYTE = 256
 
 
+class _WithFields(pdfium.PdfDocument):  # type: ignore[misc]
+    def get_formtype(self) -> Any:
+        """Has `init_forms` treat any PDF as a form. A page split off one keeps its fields, but not the /AcroForm."""
+        return raw.FORMTYPE_ACRO_FORM
+
+
 class OpenPdf:
     def __init__(self, file: io.BufferedReader) -> None:
         self._file = file
         try:
-            self.pdf = pdfium.PdfDocument(file)
+            self.pdf = _WithFields(file)
         except pdfium.PdfiumError as error:
             if error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
                 # Only another failure replaces PDFium's last error, which a later PDF without pages would inherit.
@@ -37,7 +43,7 @@ class OpenPdf:
         self.pdf.init_forms()
 
     def inspect(self) -> Reply:
-        if self.pdf.get_formtype() == raw.FORMTYPE_XFA_FULL:
+        if raw.FPDF_GetFormType(self.pdf) == raw.FORMTYPE_XFA_FULL:
             raise ImageError(
                 "is a dynamic XFA form, whose pages hold only a placeholder. Print it to a new PDF from Adobe Reader."
             )
@@ -64,8 +70,7 @@ class OpenPdf:
             ctypes.memset(bitmap.buffer, 255, len(bitmap.buffer))
             arguments = bitmap, page, 0, 0, width, height, 0, raw.FPDF_ANNOT | raw.FPDF_REVERSE_BYTE_ORDER
             raw.FPDF_RenderPageBitmap(*arguments)
-            if self.pdf.formenv:
-                raw.FPDF_FFLDraw(self.pdf.formenv, *arguments)
+            raw.FPDF_FFLDraw(self.pdf.formenv, *arguments)
             pixels = memoryview(bitmap.buffer).cast("B")  # it belongs to Python, so it outlives the bitmap
             flaws = find_flaws(page)
         if grave := [flaw for flaw in flaws if flaw.grave or _is_blank(pixels)]:
@@ -79,23 +84,7 @@ class OpenPdf:
 
     def _load(self, index: int) -> Any:
         with growing_by_at_most(_PARSING_MEMORY + _PARSING_MEMORY_PER_BYTE * self._file.seek(0, os.SEEK_END)):
-            page = self.pdf[index]
-        # A page that was split off a form keeps its fields, which PDFium draws only as part of the page.
-        if not self.pdf.formenv and _has_fields(page):
-            raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY)
-            page.close()
-            page = self.pdf[index]
-        return page
-
-
-def _has_fields(page: Any) -> bool:
-    for index in range(raw.FPDFPage_GetAnnotCount(page)):
-        annotation = raw.FPDFPage_GetAnnot(page, index)
-        subtype = raw.FPDFAnnot_GetSubtype(annotation)
-        raw.FPDFPage_CloseAnnot(annotation)
-        if subtype == raw.FPDF_ANNOT_WIDGET:
-            return True
-    return False
+            return self.pdf[index]
 
 
 def _is_blank(pixels: memoryview) -> bool:
