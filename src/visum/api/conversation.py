@@ -19,9 +19,8 @@ class Conversation:
     A turn joins `messages` once its answer has been read to the end. One that fails or is stopped leaves no trace.
     """
 
-    def __init__(self, start: Callable[..., Stream], system: str | None, spaces_answers: bool) -> None:
-        self._start, self._system = start, system
-        self._space = " " if spaces_answers else ""
+    def __init__(self, start: Callable[..., Stream], system: str | None, as_message: Callable[[str], Message]) -> None:
+        self._start, self._system, self._as_message = start, system, as_message
         self.clear()
 
     def ask(
@@ -46,9 +45,8 @@ class Conversation:
         turn = Message("user", [*map(_kept, as_list(images)), *parts])
         messages = self.messages  # not the list that a later `clear` begins
 
-        def remember(answer: Answer) -> None:
-            # The next prompt must spell the answer as the model did, not with the template's space and its own.
-            messages.extend([turn, Message("assistant", answer.text.removeprefix(self._space))])
+        def remember(text: str) -> None:
+            messages.extend([turn, self._as_message(text)])
 
         return self._start([*messages, turn], (), self._system, False, progress, options, self._caches, remember)
 

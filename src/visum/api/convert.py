@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from visum.api.sources import open_model
 from visum.checkpoint.folder import Checkpoint
 from visum.checkpoint.gguf_file import is_gguf, peek_architecture
 from visum.checkpoint.gguf_writer import write_gguf
-from visum.checkpoint.sources import open_model
 from visum.engine.generation import generation_metadata
 from visum.errors import ModelError, RequestError
 from visum.families.base import Family

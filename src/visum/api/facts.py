@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
+from visum.api.sources import open_model
 from visum.backends import Backends
 from visum.checkpoint.folder import Checkpoint
-from visum.checkpoint.sources import open_model
 from visum.families.base import Family
 from visum.families.registry import open_family
 from visum.ops.backend import Precision

@@ -88,6 +88,7 @@ def load(
         name=source.name if isinstance(source, Checkpoint) else source.text.path.name,
         context=context or family.decoder.context,
         parallel=parallel,
+        system=preset.system,
         cache_bytes=cache_mb << 20,
         load_seconds=time.perf_counter() - started,
     )

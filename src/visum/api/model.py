@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Unpack
 
 from visum.api.conversation import Conversation
@@ -9,7 +10,7 @@ from visum.api.grounding import Findings, read_findings, task_prompt
 from visum.api.stream import Progress, Stream
 from visum.backends import Backends
 from visum.engine.caches import Caches
-from visum.engine.messages import Images, Prompt, as_list, render, spaces_answers
+from visum.engine.messages import Images, Message, Prompt, as_list, render, spaces_answers
 from visum.engine.options import Options, check_options, with_sampling_defaults
 from visum.engine.prompt import prepare
 from visum.engine.request import Request
@@ -45,6 +46,7 @@ class Model:
         parallel: int,
         cache_bytes: int,
         load_seconds: float,
+        system: str | None = None,
     ) -> None:
         self.name = name
         self.family = family.name
@@ -56,6 +58,7 @@ class Model:
         self._scheduler = Scheduler(encoder, decoder, parallel)
         self._caches = Caches(cache_bytes)
         self._load_seconds = load_seconds
+        self._default_system = system
 
     @property
     def cache_bytes(self) -> dict[str, int]:
@@ -94,7 +97,16 @@ class Model:
 
     def chat(self, *, system: str | None = None) -> Conversation:
         """Begin a conversation of several turns."""
-        return Conversation(self._start, system, spaces_answers(self._family, self._template))
+        return Conversation(self._start, system, self.as_message)
+
+    def as_message(self, answer: str) -> Message:
+        """An answer's text as a turn of a later prompt, which then spells it as the model did.
+
+        What the template writes around it is left out: a space before it, and the end token that `special` shows.
+        """
+        for token in self._family.end_tokens:
+            answer = answer.removesuffix(self._family.tokenizer.piece_of(token) or "")
+        return Message("assistant", answer.removeprefix(" ") if self._spaces_answers else answer)
 
     def locate(
         self,
@@ -145,6 +157,10 @@ class Model:
         if not self.locates:
             raise RequestError(f"{self.name} is a {self.family} model and gives no boxes. Use LocateAnything.")
 
+    @cached_property
+    def _spaces_answers(self) -> bool:
+        return spaces_answers(self._family, self._template)
+
     def _start(
         self,
         prompt: Prompt,
@@ -154,7 +170,7 @@ class Model:
         progress: Progress | None,
         given: Mapping[str, Any],
         caches: Caches,
-        finished: Callable[[Answer], None] = lambda answer: None,
+        finished: Callable[[str], None] = lambda text: None,
     ) -> Stream:
         started, family, vocabulary = time.perf_counter(), self._family, self._decoder.vocabulary
         options = with_sampling_defaults(check_options(given), family.generation)
@@ -162,7 +178,7 @@ class Model:
         caches = caches if options.get("cache_prompt", True) else Caches(0)
         prepared = prepare(
             family,
-            *render(family, self._template, prompt, images, system, raw),
+            *render(family, self._template, prompt, images, system, raw, self._default_system),
             add_bos=family.tokenizer.adds_bos and (family.raw_prompt_has_bos or not raw),
             budget=options.get("image_max_tokens"),
             context=self.context,
@@ -189,7 +205,7 @@ class Model:
                 backend=dict(self.backend),
                 timings={f"{stage}_ms": round(1000 * s, 3) for stage, s in (seconds | request.seconds()).items()},
             )
-            finished(answer)
+            finished(writer.message_text())
             return answer
 
         return Stream(self._scheduler, request, progress, summarise)

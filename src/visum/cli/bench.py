@@ -61,8 +61,9 @@ def execute(arguments: argparse.Namespace) -> None:
 
 
 def _race(arguments: argparse.Namespace, threads: int, rounds: int) -> dict[str, Any]:
+    from visum.api.sources import open_model
     from visum.bench import peer
-    from visum.checkpoint.sources import GgufPair, open_model
+    from visum.checkpoint.sources import GgufPair
 
     def announced() -> Iterator[int]:
         for number in range(1, rounds + 1):

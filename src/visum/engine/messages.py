@@ -84,9 +84,12 @@ def render(
     images: Sequence[ImageSource],
     system: str | None,
     raw: bool,
+    default_system: str | None = None,
 ) -> tuple[list[str], list[ImageSource]]:
     """The prompt's pictures in order, and the stretches of text before, between and after them."""
     messages = _as_messages(prompt)
+    if system is None and not raw and messages[0].role != "system":
+        system = default_system
     if system is not None:
         messages.insert(0, Message("system", system))
     if raw and (len(messages) > 1 or messages[0].role != "user"):

@@ -8,9 +8,9 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from visum.api.loading import MOST_THREADS
+from visum.api.sources import open_model
 from visum.backends import Backends, open_backends
 from visum.checkpoint.folder import Checkpoint
-from visum.checkpoint.sources import open_model
 from visum.engine.caches import ImageCache
 from visum.engine.messages import choose_template, render
 from visum.engine.options import check_number
