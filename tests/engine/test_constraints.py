@@ -77,6 +77,18 @@ def test_the_longest_chain_that_is_allowed_works():
     assert load("smolvlm").ask("Hi", schema=chain_of_references(997)).text == "null"
 
 
+@pytest.mark.parametrize("end", ['"a"', '"a" | "a" root'])
+def test_the_longest_chain_of_rules_works(end):
+    grammar = "root ::= r0\n" + "".join(f"r{link} ::= r{link + 1}\n" for link in range(997)) + f"r997 ::= {end}"
+    assert load("smolvlm").ask("Hi", grammar=grammar, max_tokens=1).text == "a"
+
+
+def test_a_grammar_can_name_a_control_token():
+    model = load("smolvlm")
+    wanted = model._family.token("<global-img>")
+    assert model.ask("Hi", grammar='root ::= <global-img> "a"').output_ids[0] == wanted
+
+
 def circular():
     schema = {}
     schema["anyOf"] = [schema, schema]
@@ -94,7 +106,18 @@ def circular():
         ({"grammar": "root ::= " + "(" * 900 + '"a"' + ")" * 900}, "nested too deeply"),
         ({"schema": {"type": "thing"}}, "thing"),
         ({"schema": {"$ref": "other.json"}}, "other.json"),
-        ({"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"schema": {"properties": {"a": {"not": {}, "type": "null"}}}}, "keywords: not at #/properties/a"),
+        ({"schema": {"type": "string", "pattern": "^(?!a).*$"}}, r"pattern \^\(\?!a\)\.\*\$ looks ahead"),
+        ({"schema": {"type": "string", "pattern": r"\bab"}}, r"pattern \\bab looks ahead"),
+        ({"grammar": 'root ::= "a"' + "?" * 5000}, "limit is 1,000"),
+        ({"grammar": 'a ::= "a"'}, "no rule named root"),
+        ({"grammar": 'root ::= "a"\n  | "b"'}, 'line 2, at `. "b"`, a rule should start here'),
+        ({"grammar": r"root ::= [\d]"}, r"write \[0-9\]"),
+        ({"grammar": "root ::= 'a'"}, "double quotes"),
+        ({"grammar": 'root ::= ("a"'}, r"a \) is missing"),
+        ({"grammar": 'root ::= "a'}, 'a closing " is missing'),
+        ({"grammar": "root ::= [z-a]"}, "runs backwards"),
+        ({"grammar": 'root ::= "a"{3,2}'}, "larger number first"),
         ({"schema": {"const": {1}}}, "not JSON serializable"),
         ({"grammar": "root ::= missing"}, "missing"),
         ({"grammar": ""}, "cannot be used"),

@@ -2,14 +2,16 @@
 
 import json
 import re
+import warnings
 import weakref
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
-from llguidance.gbnf_to_lark import any_to_lark
 from numpy.typing import NDArray
 
+from visum.engine.gbnf import GbnfError, to_lark
+from visum.engine.schemas import Schema
 from visum.errors import RequestError
 
 if TYPE_CHECKING:
@@ -21,7 +23,7 @@ DEEPEST_SCHEMA = 64
 # llguidance recurses along chains of rules and references, and a long one overflows the native stack.
 MOST_PARTS = 1000
 _GRAMMAR_PART = re.compile(r"::=|[:({\[]")
-_ESCAPE = re.compile(r"\\(?:u(0[0-9a-fA-F]{3})|U(00[0-9a-fA-F]{6})|.)")
+_LARK = re.compile(r"^[ \t]*(%llguidance\b|start[ \t]*:(?!:=))", re.MULTILINE)
 
 _tokenizers: weakref.WeakKeyDictionary["Family", LLTokenizer] = weakref.WeakKeyDictionary()
 
@@ -75,34 +77,52 @@ def constraint_source(options: "Options") -> str:
 def compile_grammar(options: "Options") -> str:
     """The options' schema or grammar (GBNF or Lark) in llguidance's form. Needs no model."""
     source = constraint_source(options)
+    return _compile_rules(source) if "grammar" in options else _compile_schema(source)
+
+
+def _compile_rules(source: str) -> str:
     try:
-        if "grammar" in options:
-            grammar = LLMatcher.grammar_from_lark(any_to_lark(_spell_out(source)))
-        else:
-            # Free white space lets a small model write line breaks for ever.
-            grammar = LLMatcher.grammar_from_json_schema(source, defaults={"whitespace_pattern": "[ ]?"})
-    except RecursionError:
-        raise _refusal("it is nested too deeply") from None
-    except Exception as error:  # the GBNF reader raises plain Exceptions
-        raise _refusal(str(error)) from error
-    if problem := LLMatcher.validate_grammar(grammar):
-        if "Unimplemented keys" in problem:
-            raise RequestError(
-                f"the schema has unsupported keywords: {problem.partition('keys: ')[2]}. Leave them out."
-            )
-        raise _refusal(problem)
+        grammar = LLMatcher.grammar_from_lark(source if _LARK.search(source) else to_lark(source, MOST_PARTS))
+    except (GbnfError, UnicodeError) as error:
+        raise _refusal(str(error)) from None
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    if failed:
+        raise _refusal(messages[0])
     return grammar
 
 
-def _spell_out(grammar: str) -> str:
-    """llguidance's GBNF reader drops the leading zeros of \\u and \\U escapes, and then refuses its own output."""
+def _compile_schema(source: str) -> str:
+    schema = Schema(json.loads(source))
+    # Free white space lets a small model write line breaks for ever.
+    defaults = {"whitespace_pattern": "[ ]?", "coerce_one_of": True}
+    try:
+        grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema.root), defaults=defaults)
+    except ValueError as error:
+        raise _refusal(str(error)) from error
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    if failed:
+        raise _schema_refusal(schema, messages[0])
+    if schema.repeats_allowed:
+        warnings.warn("the schema's uniqueItems is not enforced, so an array may repeat an item.", stacklevel=2)
+    if schema.untagged_choice and any("oneOf" in message for message in messages):
+        warnings.warn("the schema's oneOf is taken as anyOf, so an answer may fit several choices.", stacklevel=2)
+    return grammar
 
-    def spelt(escape: re.Match[str]) -> str:
-        if not (digits := escape[1] or escape[2]):
-            return escape[0]
-        return f"\\x{digits[-2:]}" if int(digits, 16) < 0x100 else chr(int(digits, 16))
 
-    return _ESCAPE.sub(spelt, grammar) if "::=" in grammar else grammar
+def _schema_refusal(schema: Schema, problem: str) -> RequestError:
+    if problem.startswith("Unimplemented keys"):
+        keywords = re.findall(r'"(\w+)"', problem.splitlines()[0])
+        placed = (f"{word} at {schema.places[word]}" if word in schema.places else word for word in keywords)
+        return RequestError(
+            f"the schema has unsupported keywords: {', '.join(placed)}. Leave them out, and check the answer later."
+        )
+    if re.search("look-?around", problem):
+        pattern = re.search(r"in regex /(.*)/|error:\s+(.*)", problem)
+        return RequestError(
+            f"the schema's pattern {(pattern[1] or pattern[2])[:200] if pattern else ''} looks ahead or behind, as "
+            "(?=, (?! and \\b do, which is unsupported. Write it without them, or leave it out."
+        )
+    return _refusal(problem)
 
 
 def _count_schemas(schema: dict[str, Any]) -> int:
