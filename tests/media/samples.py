@@ -2,6 +2,7 @@
 
 import io
 import struct
+import zlib
 
 import numpy as np
 from PIL import Image
@@ -65,16 +66,25 @@ def nested_forms(depth):
 
 
 def raw_tiff(samples, tags, planar=False):
-    """An uncompressed TIFF of [height, width, channels] samples, with any tags."""
+    """A plain or deflated TIFF of [height, width, channels] samples, with any tags."""
     height, width, channels = samples.shape
+    order, start = (">", b"MM\0*") if samples.dtype.byteorder == ">" else ("<", b"II*\0")
     strips = [plane.tobytes() for plane in (samples.transpose(2, 0, 1) if planar else [samples])]
+    strips = list(map(zlib.compress, strips)) if tags.get(259) == [8] else strips
     tags = {256: [width], 257: [height], 258: [samples.itemsize * 8] * channels, 259: [1], 277: [channels]} | tags
     tags |= {273: [8 + n * len(strips[0]) for n in range(len(strips))], 279: list(map(len, strips)), 284: [1 + planar]}
     tags[339] = ["uif".index(samples.dtype.kind) + 1] * channels
     body, entries = b"".join(strips), b""
     for tag, values in sorted(tags.items()):
-        packed = struct.pack(f"<{len(values)}H", *values).ljust(4, b"\0")
-        entries += struct.pack("<HHI", tag, 3, len(values))
-        entries += packed if len(packed) == 4 else struct.pack("<I", 8 + len(body))
+        packed = struct.pack(f"{order}{len(values)}H", *values).ljust(4, b"\0")
+        entries += struct.pack(order + "HHI", tag, 3, len(values))
+        entries += packed if len(packed) == 4 else struct.pack(order + "I", 8 + len(body))
         body += packed
-    return b"II*\0" + struct.pack("<I", 8 + len(body)) + body + struct.pack("<H", len(tags)) + entries + bytes(4)
+    return (
+        start
+        + struct.pack(order + "I", 8 + len(body))
+        + body
+        + struct.pack(order + "H", len(tags))
+        + entries
+        + bytes(4)
+    )

@@ -97,6 +97,12 @@ def test_heic_is_turned_once():
     check(Path(__file__).with_name("turned.heic"), np.rot90(stored, -1))
 
 
+def test_heic_without_its_reader(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pillow_heif.as_plugin", None)
+    with pytest.raises(ImageError, match="is HEIC, which needs pillow-heif"):
+        read_image(Path(__file__).with_name("turned.heic"))
+
+
 @pytest.mark.filterwarnings("ignore:.*EXIF")
 @pytest.mark.parametrize("file_format", ["JPEG", "PNG", "WEBP"])
 @pytest.mark.parametrize("tags", [b"Exif\0\0junk", b"Exif\0\0II*\0\xff\xff\0\0", exif(0).tobytes(), exif(9).tobytes()])

@@ -65,6 +65,17 @@ def test_planar_tiffs_equal_interleaved_ones_or_are_refused_by_name(depth, chann
         assert_array_equal(pixels, read_image(raw_tiff(samples, tags)))
 
 
+@pytest.mark.parametrize("compression", [1, 8])
+def test_big_endian_floats(compression):
+    data = raw_tiff((PHOTO[:, :, :1] / 255).astype(">f4"), {262: [1], 259: [compression]})
+    assert_array_equal(read_image(data), PHOTO[:, :, [0, 0, 0]])
+
+
+def test_big_endian_bigtiff_is_named():
+    with pytest.raises(ImageError, match="big-endian BigTIFF"):
+        read_image(b"MM\0+\0\x08\0\0" + (16).to_bytes(8) + bytes(16))
+
+
 def test_uncompressed_ycbcr():
     stored = np.asarray(Image.fromarray(PHOTO).convert("YCbCr"))
     assert np.abs(read_image(raw_tiff(stored, {262: [6], 530: [1, 1]})) - PHOTO.astype(int)).max() <= 3

@@ -111,6 +111,9 @@ def test_text_without_a_font_is_never_lost_in_silence():
         assert page(with_unknown_font(chinese)).min() < 200  # this machine has a Chinese font
     except ImageError as error:
         assert "font 'Lost-Song'" in str(error)
+        scan = "ET 40 0 0 20 0 0 cm BI /W 1 /H 1 /CS /G /BPC 8 ID A EI BT"
+        with pytest.warns(UserWarning, match="Lost-Song"):
+            assert (page(with_unknown_font(f"{chinese} {scan}")) == ord("A")).all()
         with pytest.warns(UserWarning, match="page 1 .* font 'Lost-Song'"):
             np.testing.assert_array_equal(page(with_unknown_font(f"{latin} {chinese}")), only_latin)
 

@@ -96,7 +96,11 @@ def _read(stream: BinaryIO, file_format: str, name: str, use: Callable[[Image.Im
 
 def _open(stream: BinaryIO, file_format: str, name: str) -> Image.Image:
     module, reader = _READERS[file_format]
-    open_image: Callable[[BinaryIO], Image.Image] = getattr(import_module(module), reader)
+    try:
+        open_image: Callable[[BinaryIO], Image.Image] = getattr(import_module(module), reader)
+    except ModuleNotFoundError as error:  # pillow-heif may be left out for its licence
+        package = module.partition(".")[0].replace("_", "-")
+        raise ImageError(f"{name} is {file_format}, which needs {package}. Install that package.") from error
     with decoding(name):
         if file_format == "GIF":
             width, height = struct.unpack("<6xHH", stream.read(10))

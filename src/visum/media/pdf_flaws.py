@@ -22,16 +22,19 @@ class Flaw(NamedTuple):
 
 
 def find_flaws(page: Any) -> list[Flaw]:
-    flaws, lost_area, borrows_fonts = [], 0.0, False
+    flaws, lost_area, shown_area, borrows_fonts = [], 0.0, 0.0, False
+    page_area = math.prod(page.get_size())
     objects = (raw.FPDFPage_GetObject(page, index) for index in range(raw.FPDFPage_CountObjects(page)))
     for kind, handle, area in _leaves(objects, 1.0):
         if kind == raw.FPDF_PAGEOBJ_TEXT:
             borrows_fonts = borrows_fonts or _borrowed_font(handle) is not None
-        elif not _decodes(pdfium.PdfObject(handle, page=page, pdf=page.pdf)):
+        elif _decodes(pdfium.PdfObject(handle, page=page, pdf=page.pdf)):
+            shown_area += area * _area(handle)
+        else:
             lost_area += area * _area(handle)
     if lost_area:
         message = "has a picture that does not decode. Download or export the PDF again."
-        flaws.append(Flaw(message, lost_area >= _GRAVE_SHARE * math.prod(page.get_size())))
+        flaws.append(Flaw(message, lost_area >= _GRAVE_SHARE * page_area))
     if borrows_fonts:
         missing, letters = _missing_letters(page)
         if missing:
@@ -39,7 +42,8 @@ def find_flaws(page: Any) -> list[Flaw]:
                 f"has text in the font {', '.join(sorted(missing)[:5])}, which is neither in the PDF nor on this "
                 "machine. Install it or another font for that script, or export the PDF with its fonts embedded."
             )
-            flaws.append(Flaw(message, missing.total() >= _GRAVE_SHARE * letters))
+            scanned = shown_area >= (1 - _GRAVE_SHARE) * page_area  # OCR programs hide their text under the scan
+            flaws.append(Flaw(message, not scanned and missing.total() >= _GRAVE_SHARE * letters))
     return flaws
 
 
@@ -127,5 +131,6 @@ def _missing_letters(page: Any) -> tuple[Counter[str], int]:
             continue  # PDFium brings fonts of its own for ASCII
         if not raw.FPDFFont_GetGlyphPath(font, code, 1):
             raw.FPDFFont_GetBaseFontName(font, name := ctypes.create_string_buffer(128), len(name))
-            missing[ascii(name.value.decode(errors="replace"))] += 1
+            # A name has no known encoding, so it is spelled as in the PDF.
+            missing["'" + "".join(chr(c) if 32 <= c < 127 else f"#{c:02X}" for c in name.value) + "'"] += 1
     return missing, letters

@@ -15,8 +15,11 @@ _OLD_STYLE_THUMBNAIL = 2  # a value of SubfileType
 _UNCOMPRESSED, _PACKBITS = 1, 32773
 _USUAL_COMPRESSIONS = (1, 2, 3, 4, 5, 7, 8, 32773, 32946)  # every build of libtiff for Pillow has these
 _YCBCR = 6
+# libtiff gives samples in the machine's byte order, and for these Pillow expects the file's.
+_NATIVE_ORDER = {"F;32BF": "F;32NF", "I;16BS": "I;16NS", "I;32BS": "I;32NS"}
 _COLOURS = {0: "white-is-zero", 1: "grey", 2: "RGB", 3: "palette", 5: "CMYK", 6: "YCbCr", 8: "Lab", 9: "Lab"}
 _SAMPLES = {1: "unsigned", 2: "signed", 3: "float", 5: "complex", 6: "complex"}
+_REMEDY = "Save it as PNG, or as a plain 8-bit or 16-bit RGB TIFF."
 
 
 class _Reader(TiffImageFile):
@@ -40,6 +43,8 @@ class _Reader(TiffImageFile):
         except (SyntaxError, KeyError):
             self.supported = False
             self._mode, self._size, self._tile_size, self.tile = "1", (1, 1), (1, 1), []
+        if self.tile and self.use_load_libtiff and isinstance(arguments := self.tile[0].args, tuple):
+            self.tile = [self.tile[0]._replace(args=(_NATIVE_ORDER.get(arguments[0], arguments[0]), *arguments[1:]))]
 
 
 def _is_misread(mode: str, tags: Any) -> bool:
@@ -52,6 +57,9 @@ class TiffPages:
     def __init__(self, stream: BinaryIO, name: str) -> None:
         self._stream = stream
         self._reader: _Reader | None = None
+        stream.seek(0)
+        if stream.read(4) == b"MM\0+":  # Pillow takes it for a classic TIFF
+            raise ImageError(f"{name} has a TIFF layout that visum does not read (big-endian BigTIFF). {_REMEDY}")
         with decoding(name):
             self._frames = self._find_pages(name)
         self.count = len(self._frames)
@@ -101,10 +109,7 @@ class TiffPages:
             f"{tags.get(Tag.SamplesPerPixel, 1)} {'planar ' * (tags.get(Tag.PlanarConfiguration) == 2)}channels",
             f"compression {reader.compression}",
         ]
-        return ImageError(
-            f"{name} has a TIFF layout that visum does not read ({', '.join(layout)}). "
-            "Save it as PNG, or as an 8-bit or 16-bit RGB TIFF with LZW compression."
-        )
+        return ImageError(f"{name} has a TIFF layout that visum does not read ({', '.join(layout)}). {_REMEDY}")
 
     def _open(self) -> _Reader:
         self._stream.seek(0)
