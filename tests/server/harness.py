@@ -2,6 +2,8 @@
 
 import base64
 import io
+import json
+import socket
 import threading
 import time
 import warnings
@@ -93,6 +95,28 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.005)
+
+
+def post_and_wait(server, request, length=None):
+    """A connection that has sent its request, and reads nothing."""
+    content = json.dumps(request).encode()
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.connect(("127.0.0.1", server.base_url.port))
+    head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(content)}\r\n\r\n"
+    connection.sendall(head.encode() + content)
+    return connection
+
+
+def load_is(server, running, waiting):
+    return lambda: [server.metric(f"visum_requests_{kind}") for kind in ("running", "waiting")] == [running, waiting]
+
+
+def events(response):
+    assert response.headers["content-type"].startswith("text/event-stream")
+    *chunks, done, nothing = response.text.split("\n\n")
+    assert (done, nothing) == ("data: [DONE]", "")
+    return [json.loads(chunk.removeprefix("data: ")) for chunk in chunks]
 
 
 def encoded(pixels, kind="PNG", **settings):

@@ -1,8 +1,9 @@
 import json
+import logging
 
 import pytest
 import tiny
-from server.harness import CHAT, bits, body, expected, load, parts, refusal, serving, uncached
+from server.harness import CHAT, bits, body, events, expected, load, parts, refusal, serving, uncached
 
 from visum import Message
 
@@ -15,20 +16,13 @@ def server():
         yield client
 
 
-def events(response):
-    assert response.headers["content-type"].startswith("text/event-stream")
-    *chunks, done, nothing = response.text.split("\n\n")
-    assert (done, nothing) == ("data: [DONE]", "")
-    return [json.loads(chunk.removeprefix("data: ")) for chunk in chunks]
-
-
 def test_a_stream_has_llama_servers_frames(server):
     answer = uncached().ask("Hello", max_tokens=6)
     chunks = events(server.chat(stream=True, logprobs=False, stream_options={"include_usage": True}))
     first, *middle, last, totals = chunks
     assert len({chunk["id"] for chunk in chunks}) == 1
     assert first["choices"][0]["delta"] == {"role": "assistant", "content": None}
-    assert "".join(chunk["choices"][0]["delta"]["content"] for chunk in middle) == answer.text
+    assert "".join(chunk["choices"][0]["delta"]["content"] for chunk in middle) == answer.text.removeprefix(" ")
     assert (last["choices"][0]["delta"], last["choices"][0]["finish_reason"]) == ({}, "length")
     assert totals["choices"] == [] and totals["usage"]["total_tokens"] == len(answer.prompt_ids) + 6
     assert totals["timings"]["predicted_n"] == events(server.chat(stream=True))[-1]["timings"]["predicted_n"] == 6
@@ -47,7 +41,7 @@ def test_choices_take_consecutive_seeds(server):
 
 
 def test_a_stop_string_is_left_out(server):
-    text = uncached().ask("Hello", max_tokens=6).text
+    text = uncached().ask("Hello", max_tokens=6).text.removeprefix(" ")
     choice = server.chat(stop=text[-3:]).json()["choices"][0]
     assert (choice["message"]["content"], choice["finish_reason"]) == (text[: text.index(text[-3:])], "stop")
 
@@ -94,6 +88,8 @@ def test_cached_tokens_and_switching_the_cache_off(server):
         ({"user": "a", "store": True, "novel": [1], "tools": [], "tool_choice": "auto", "typical_p": 1.0}, {}),
         ({"seed": -1, "top_k": -1, "stop": "", "grammar": "", "response_format": {"type": "text"}, "n": None}, {}),
         ({"max_tokens": -1, "n_predict": 3}, {"max_tokens": 3}),
+        ({"bad_words": [], "allowed_token_ids": None, "length_penalty": 2, "add_generation_prompt": True}, {}),
+        ({"tools": [{"type": "function"}], "tool_choice": "none", "continue_final_message": False}, {}),
         ({"max_tokens": 0}, {"max_tokens": 0}),
         ({"logit_bias": {"70": 100}}, {"logit_bias": {70: 100}}),
         ({"logit_bias": [[70, 100], [71, False]]}, {"logit_bias": {70: 100}}),
@@ -125,6 +121,14 @@ def test_the_servers_flags_are_defaults_and_its_token_limit_holds():
         ({"tools": [{"type": "function"}]}, "tools"),
         ({"modalities": ["text", "audio"]}, "modalities"),
         ({"mirostat": 2}, "mirostat"),
+        ({"bad_words": ["cat"]}, "bad_words"),
+        ({"allowed_token_ids": [70]}, "allowed_token_ids"),
+        ({"truncate_prompt_tokens": 3}, "truncate_prompt_tokens"),
+        ({"no_repeat_ngram_size": 3}, "no_repeat_ngram_size"),
+        ({"options": {"temperature": 1}}, "options"),
+        ({"continue_final_message": True}, "continue_final_message"),
+        ({"add_generation_prompt": False}, "add_generation_prompt"),
+        ({"messages": [{"role": "user", "content": "Read.", "images": ["AAAA"]}]}, "messages[0]"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": "1"}, "temperature"),
         ({"max_tokens": True}, "max_tokens"),
@@ -148,6 +152,14 @@ def test_the_servers_flags_are_defaults_and_its_token_limit_holds():
 def test_a_bad_field_is_named(server, fields, param):
     error = refusal(server.chat(**fields))
     assert (error["param"], error["type"]) == (param, "invalid_request_error")
+
+
+def test_an_unknown_field_is_named_in_the_log_once(server, monkeypatch):
+    logged = []
+    monkeypatch.setattr(logging.getLogger("uvicorn.error"), "warning", lambda _, name: logged.append(name))
+    for _ in range(2):
+        assert bits(server.chat(temprature=2, user="ann")) == expected("Hello")
+    assert logged == ["temprature"]
 
 
 def test_a_schema_that_would_hang_the_compiler_is_given_up(server, monkeypatch):

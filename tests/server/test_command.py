@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-from server.harness import CHAT, bits, body, expected, httpx, serving, uncached
+from server.harness import CHAT, bits, body, eventually, expected, httpx, parts, post_and_wait, serving, uncached
 
 from visum.cli import main
 
@@ -16,8 +16,8 @@ VISUM = [sys.executable, "-c", "import sys, visum.cli; sys.exit(visum.cli.main()
 
 
 @contextmanager
-def command(*flags):
-    words = [*VISUM, "serve", "-m", tiny.checkpoint("smolvlm"), "--port", "0", "-t", "1", "--precision", "exact"]
+def command(*flags, program=VISUM):
+    words = [*program, "serve", "-m", tiny.checkpoint("smolvlm"), "--port", "0", "-t", "1", "--precision", "exact"]
     with subprocess.Popen([*words, "--backend", "cpu", *flags], stderr=subprocess.PIPE, text=True) as process:
         try:
             url = re.search(r"http://127\.0\.0\.1:\d+", process.stderr.readline())[0]
@@ -37,6 +37,19 @@ def test_flags_reach_the_server_and_sigterm_lets_an_answer_finish():
             process.terminate()
             assert response.read().count(b'"top_logprobs"') == 1000
         assert (process.wait(120), process.stderr.read()) == (0, "")
+
+
+@pytest.mark.parametrize(("ending", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
+def test_a_signal_waits_for_no_upload_and_no_work_whose_client_has_left(ending, status):
+    stuck = "import time, visum.media.pages as pages; pages.Document.render = lambda *_: time.sleep(1000)"
+    program = [*VISUM[:2], f"{stuck}; {VISUM[2]}"]
+    with command("--shutdown-timeout", "1000", program=program) as (process, client):
+        with post_and_wait(client, body(parts([tiny.picture(50, 50)]))):
+            eventually(lambda: "visum_requests_running 1.0" in client.get("/metrics").text)
+        with post_and_wait(client, {}, length=100):
+            client.get("/health")
+            process.send_signal(ending)
+            assert (process.wait(60), process.stderr.read()) == (status, "")
 
 
 def test_ctrl_c_ends_it_quietly():
@@ -72,7 +85,7 @@ def test_a_port_in_use_and_a_missing_extra(capsys, monkeypatch):
 def test_a_short_soak():
     script = Path(__file__).parents[2] / "benchmarks" / "soak.py"
     words = [sys.executable, script, "-m", tiny.checkpoint("lfm2-vl"), "--requests", "100", "--growth-mb", "100"]
-    result = subprocess.run(words, capture_output=True, text=True, check=False)
+    result = subprocess.run([*words, "--no-costly"], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
 
 

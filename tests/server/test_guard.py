@@ -1,11 +1,24 @@
 import json
-import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tiny
-from server.harness import CHAT, Gate, bits, body, eventually, expected, load, parts, refusal, serving, uncached
+from server.harness import (
+    CHAT,
+    Gate,
+    bits,
+    body,
+    eventually,
+    expected,
+    load,
+    load_is,
+    parts,
+    post_and_wait,
+    refusal,
+    serving,
+    uncached,
+)
 
 from visum.media.pages import Document
 from visum.server import settings as limits
@@ -15,19 +28,6 @@ from visum.server import settings as limits
 def server():
     with serving(uncached(), origins=("https://app.test",)) as client:
         yield client
-
-
-def post_and_wait(server, request, length=None):
-    """A connection that has sent its request, and reads nothing."""
-    content = json.dumps(request).encode()
-    connection = socket.create_connection(("127.0.0.1", server.base_url.port))
-    head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(content)}\r\n\r\n"
-    connection.sendall(head.encode() + content)
-    return connection
-
-
-def load_is(server, running, waiting):
-    return lambda: [server.metric(f"visum_requests_{kind}") for kind in ("running", "waiting")] == [running, waiting]
 
 
 def test_only_this_machines_names_are_served(server):
@@ -97,7 +97,7 @@ def test_the_queue_is_bounded_and_holds_no_decoded_picture(monkeypatch):
         responses = [pool.submit(server.chat, parts([picture])) for _ in range(2)]
         eventually(load_is(server, 1, 1))
         with monkeypatch.context() as patch:
-            patch.setattr(limits, "ALL_BODIES", 2 * len(json.dumps(body(parts([picture])))) + 1000)
+            patch.setattr(limits, "ALL_BODIES", 2 * len(json.dumps(body(parts([picture])))) + 10_000)
             assert "pictures fill the queue" in refusal(server.chat(parts([picture])), 429)["message"]
         responses.append(pool.submit(server.chat, parts([picture])))
         eventually(load_is(server, 1, 2))

@@ -1,6 +1,7 @@
 import base64
 import struct
 import zlib
+from urllib.parse import quote
 
 import pytest
 import tiny
@@ -46,6 +47,7 @@ def test_every_way_to_name_a_picture(server, folder):
         base64.b64encode(PNG).decode(),
         base64.urlsafe_b64encode(PNG).decode().rstrip("="),
         "DATA:image/jpeg;charset=utf-8;BASE64," + base64.encodebytes(PNG).decode().replace("\n", "\r\n"),
+        quote(data_url(PNG), safe=":;,"),
         "file://März 1.png",
         (folder / "März 1.png").as_uri(),
     ]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import visum
 from visum.cli import flags
-from visum.cli.terminal import note
+from visum.cli.terminal import INTERRUPTED, note
 
 _EXTRA = ("fastapi", "httpx", "prometheus_client", "uvicorn")
 
@@ -67,7 +67,14 @@ def execute(arguments: argparse.Namespace) -> None:
         model.stream("Hello", **settings.defaults).close()  # a flag that this model cannot honour fails now
         return model
 
-    server.serve_model(load, lambda: note(f"serving {server.service.name} at {server.url}"))
+    try:
+        server.serve_model(load, lambda: note(f"serving {server.service.name} at {server.url}"))
+    except KeyboardInterrupt:
+        if server.service.threads:
+            os._exit(INTERRUPTED)
+        raise
+    if server.service.threads:
+        os._exit(0)  # they are inside a library, which may abort if Python is taken apart under it
 
 
 def _listed(text: str) -> list[str]:

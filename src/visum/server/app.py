@@ -10,14 +10,13 @@ from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.responses import FileResponse, JSONResponse, PlainTextResponse, StreamingResponse
+from starlette.responses import FileResponse, PlainTextResponse
 from starlette.staticfiles import StaticFiles
 
 import visum
-from visum.engine.results import Answer
 from visum.server import replies
 from visum.server import settings as limits
-from visum.server.chat import completion, server_events, submit_chat
+from visum.server.chat import answer_chat, count_tokens
 from visum.server.errors import Refusal, as_refusal
 from visum.server.guard import Guard
 from visum.server.locate import locate
@@ -53,7 +52,7 @@ def create_app(service: Service) -> FastAPI:
     # FastAPI's own documentation pages load their scripts from a CDN.
     app = FastAPI(title="visum", version=visum.__version__, docs_url=None, redoc_url=None, responses=_ERRORS)
     app.router.route_class = _Route
-    app.add_middleware(Guard, settings=service.settings, metrics=service.metrics)
+    app.add_middleware(Guard, settings=service.settings, metrics=service.metrics, tickets=service.tickets)
     if origins := service.settings.origins:
         app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
 
@@ -83,23 +82,17 @@ def _add_generation(app: FastAPI, service: Service) -> None:
     @app.post("/v1/chat/completions", dependencies=loaded, response_model=replies.Completion, responses=_STREAMED)
     async def chat(body: ChatRequest, request: Request) -> Response:
         """Answer a conversation. With `stream`, the reply is server-sent events of `chat.completion.chunk`."""
-        job = await submit_chat(service, body, request.state.ticket)
-        if not body.stream:
-            return JSONResponse(completion(service, body, await job.read_all()))
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        return StreamingResponse(server_events(service, body, job), media_type="text/event-stream", headers=headers)
+        return await answer_chat(service, body, request.state.ticket)
 
-    @app.post("/v1/chat/completions/input_tokens", dependencies=loaded)
-    async def input_tokens(body: ChatRequest, request: Request) -> replies.InputTokens:
+    @app.post("/v1/chat/completions/input_tokens", dependencies=loaded, response_model=replies.InputTokens)
+    async def input_tokens(body: ChatRequest, request: Request) -> Response:
         """Count a prompt's tokens, its pictures' included, without running the model."""
-        _, answer = (await (await submit_chat(service, body, request.state.ticket, count_only=True)).read_all())[-1]
-        assert isinstance(answer, Answer)
-        return {"object": "response.input_tokens", "input_tokens": len(answer.prompt_ids)}
+        return await count_tokens(service, body, request.state.ticket)
 
     @app.post("/v1/locate", dependencies=loaded, response_model=replies.Located)
     async def find(body: LocateRequest, request: Request) -> Response:
         """Boxes (left, top, right, bottom) or points, in the pixels of the upright picture."""
-        return JSONResponse(await locate(service, body, request.state.ticket))
+        return await locate(service, body, request.state.ticket)
 
 
 def _add_status(app: FastAPI, service: Service) -> None:

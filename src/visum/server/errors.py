@@ -34,6 +34,10 @@ class Refusal(HTTPException):
         return JSONResponse(self.body, self.status_code, self.headers)
 
 
+def stopping() -> Refusal:
+    return Refusal(503, "the server is stopping. Try again when it is back.")
+
+
 @contextmanager
 def blaming(param: str | None) -> Iterator[None]:
     """Any of visum's errors in here is the request's fault, and this field's."""

@@ -1,11 +1,11 @@
 """The door: who may ask, how much they may send, and what happens when they leave."""
 
 import asyncio
+import codecs
 import hashlib
 import hmac
 import ipaddress
 import re
-from contextlib import ExitStack
 from typing import Any
 
 import pydantic_core
@@ -17,6 +17,7 @@ from visum.server import settings as limits
 from visum.server.errors import Refusal
 from visum.server.metrics import Metrics
 from visum.server.settings import Settings
+from visum.server.tickets import Ticket, Tickets, too_large
 
 _PAGE_POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'; form-action 'none'"
 _LEFT = 499  # nginx's status for a client that went away; it appears only in the metrics
@@ -29,33 +30,14 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-class Ticket(ExitStack):
-    """A request's place in the server. What is pushed on it ends with the response, however that ends."""
-
-    def __init__(self, others: set["Ticket"]) -> None:
-        super().__init__()
-        self.bytes = 0
-        self._everyone = others
-        others.add(self)
-        self.callback(others.remove, self)
-
-    def charge(self, count: int) -> None:
-        """Count bytes that the request is about to hold."""
-        self.bytes += count
-        if self.bytes > limits.LARGEST_BODY:
-            raise _too_large()
-        if sum(ticket.bytes for ticket in self._everyone) > limits.ALL_BODIES:
-            raise Refusal(429, "the waiting requests' pictures fill the queue. Try again shortly.")
-
-
 class Guard:
     """ASGI middleware. A POST reaches the routes with its body read and its Ticket in `request.state`."""
 
-    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics, tickets: Tickets) -> None:
         self._app, self._settings, self._metrics = app, settings, metrics
         self._keys = [hashlib.sha256(key.encode()).digest() for key in settings.api_keys]
         self._own_names = {_host_name(origin.partition("://")[2]) for origin in settings.origins}
-        self._tickets: set[Ticket] = set()
+        self._tickets = tickets
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         status = _LEFT
@@ -64,6 +46,8 @@ class Guard:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
+                if status >= 400 and (ticket := scope["state"].get("ticket")):
+                    ticket.stage = "sending"
                 headers = {"Content-Security-Policy": _PAGE_POLICY, "X-Content-Type-Options": "nosniff"}
                 MutableHeaders(scope=message).update(headers)
             await send(message)
@@ -74,7 +58,8 @@ class Guard:
             if scope["path"] not in ("/", "/health", "/v1/health") and not scope["path"].startswith("/static/"):
                 self._check_key(request.headers)
             if request.method == "POST":
-                with self._admit() as request.state.ticket:
+                self._tickets.check_room()
+                with Ticket(self._tickets) as request.state.ticket:
                     await self._serve_post(request, reply)
             else:
                 await self._app(scope, receive, reply)
@@ -106,13 +91,8 @@ class Guard:
         if self._keys and not sum(hmac.compare_digest(digest, key) for digest in digests for key in self._keys):
             raise Refusal(401, "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
 
-    def _admit(self) -> Ticket:
-        if len(self._tickets) >= self._settings.parallel + self._settings.queue:
-            raise Refusal(429, f"the queue of {self._settings.queue} requests is full. Try again shortly.")
-        return Ticket(self._tickets)
-
     async def _serve_post(self, request: Request, send: Send) -> None:
-        request.state.json = _parse(await _read_body(request))
+        request.state.json = _parse(await _read_body(request), request.state.ticket)
         # `curl -d` calls its JSON a form.
         MutableHeaders(scope=request.scope)["content-type"] = "application/json"
         serving = asyncio.ensure_future(self._app(request.scope, asyncio.Future, send))
@@ -132,27 +112,28 @@ def _host_name(authority: str) -> str:
 
 
 async def _read_body(request: Request) -> bytes:
+    """The request takes its place in the queue only once it is whole."""
     if int(request.headers.get("content-length", 0)) > limits.LARGEST_BODY:
-        raise _too_large()
-    chunks = []
+        raise too_large()
+    body, clock = bytearray(), asyncio.get_running_loop().time
     try:
-        async with asyncio.timeout(limits.UPLOAD_SECONDS):
+        async with asyncio.timeout(limits.UPLOAD_SECONDS), asyncio.timeout(limits.STALL_SECONDS) as silence:
             async for chunk in request.stream():
                 request.state.ticket.charge(len(chunk))
-                chunks.append(chunk)
+                body += chunk
+                silence.reschedule(clock() + limits.STALL_SECONDS)
     except TimeoutError:
-        raise Refusal(408, f"the body took over {limits.UPLOAD_SECONDS} s to arrive. Send less at once.") from None
-    return b"".join(chunks)
+        limit = f"stopped for {limits.STALL_SECONDS} s, or took over {limits.UPLOAD_SECONDS} s to arrive"
+        raise Refusal(408, f"the body {limit}. Send less at once.") from None
+    request.state.ticket.take_place()
+    return bytes(body).removeprefix(codecs.BOM_UTF8)
 
 
-def _parse(body: bytes) -> Any:
-    if sum(map(body.count, (b",", b"[", b"{"))) > limits.MOST_JSON_VALUES:
+def _parse(body: bytes, ticket: Ticket) -> Any:
+    if (values := sum(map(body.count, (b",", b"[", b"{")))) > limits.MOST_JSON_VALUES:
         raise Refusal(413, f"the body has over {limits.MOST_JSON_VALUES:,} commas and brackets. Send less at once.")
+    ticket.hold(values * limits.JSON_VALUE_BYTES)
     try:
-        return pydantic_core.from_json(body.decode("utf-8-sig"), allow_inf_nan=False, cache_strings=False)
+        return pydantic_core.from_json(body, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
         raise Refusal(400, f"the body is not valid JSON in UTF-8 ({error}). Correct it.") from None
-
-
-def _too_large() -> Refusal:
-    return Refusal(413, f"the request is over the limit of {limits.LARGEST_BODY >> 20} MiB. Send smaller pictures.")

@@ -14,6 +14,10 @@ class Metrics:
         self.responses = Counter("visum_responses", "HTTP responses", ["route", "status"], registry=own)
         self.running = Gauge("visum_requests_running", "Requests that hold a slot", registry=own)
         self.waiting = Gauge("visum_requests_waiting", "Requests in the queue", registry=own)
+        self.receiving = Gauge("visum_requests_receiving", "Requests whose bodies are still arriving", registry=own)
+        self.sending = Gauge("visum_requests_sending", "Finished streams that clients have yet to read", registry=own)
+        self.threads = Gauge("visum_job_threads", "Threads at work, also for clients that have left", registry=own)
+        self.stalled = Counter("visum_stalled_connections", "Closed as their clients did nothing", registry=own)
         self.cache_bytes = Gauge("visum_cache_bytes", "Memory in each cache", ["cache"], registry=own)
         self.first_token = Histogram(
             "visum_first_token_seconds", "From joining the queue to the first token", buckets=_BUCKETS, registry=own

@@ -12,28 +12,19 @@ from visum.server.requests import ChatRequest, Generation
 
 _RANDOM_SEEDS = (-1, 2**32 - 1)  # llama-server's
 _PLAIN_OPTIONS = [name for name in Options.__annotations__ if name in Generation.model_fields]
-_COUNTERPARTS = {  # of vLLM's fields
-    "repetition_penalty": "repeat_penalty",
-    "guided_json": "response_format",
-    "guided_grammar": "grammar",
-    "guided_regex": "grammar",
-    "guided_choice": "grammar",
-    "structured_outputs": "response_format or grammar",
-}
 
 
 def read_options(request: Generation, defaults: Options) -> Options:
     """The request's options over the server's. The server's `-n` is a limit as well as a default."""
-    if name := request.unsupported():
-        remedy = f"Use {_COUNTERPARTS[name]}." if name in _COUNTERPARTS else "Leave it out."
-        raise Refusal(400, f"visum does not support {name}, which would change the answer. {remedy}", name)
     given: dict[str, Any] = {name: getattr(request, name) for name in _PLAIN_OPTIONS}
     limits = request.max_tokens, request.max_completion_tokens, request.n_predict, defaults.get("max_tokens")
     given["max_tokens"] = min((limit for limit in limits if limit is not None and limit >= 0), default=None)
     given["top_k"] = request.top_k and max(request.top_k, 0)
     given["stop"] = request.stop and [stop for stop in request.stop if stop]
     given["logit_bias"] = None if request.logit_bias is None else dict(starmap(_bias, request.logit_bias.items()))
-    given["top_logprobs"] = request.top_logprobs if isinstance(request, ChatRequest) else None
+    if isinstance(request, ChatRequest):
+        given["top_logprobs"], given["include_stop"] = request.top_logprobs, request.include_stop_str_in_output
+        given["special"] = None if request.skip_special_tokens is None else not request.skip_special_tokens
     options: dict[str, Any] = dict(defaults)
     for name, value in given.items():
         with blaming(name):

@@ -3,7 +3,9 @@
 import asyncio
 import base64
 import io
+import math
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,14 +18,15 @@ from visum.media.files import detect_format
 from visum.media.pages import DEFAULT_DPI, Document, PageRanges, check_dpi, parse_pages
 from visum.media.pixels import Pixels
 from visum.server import settings as limits
+from visum.server.budget import PixelBudget
 from visum.server.download import download
-from visum.server.errors import Refusal, blaming
-from visum.server.guard import Ticket
+from visum.server.errors import Refusal, blaming, stopping
 from visum.server.requests import File
 from visum.server.settings import Settings
+from visum.server.tickets import Ticket
 
-# Pictures at full size are by far the largest thing in a request, and last only until the model has resized them.
-_DECODING = threading.Semaphore(2)
+_BUDGET = PixelBudget()
+_LONGEST_PATH = 16_384  # with its escapes
 
 
 @dataclass(eq=False)
@@ -39,6 +42,12 @@ class Attachment:
 
 
 class Attachments(list[Attachment]):
+    def __init__(self) -> None:
+        super().__init__()
+        self._abandoned = threading.Event()
+        self._reading: Document | None = None
+        self._deadline = 0.0
+
     def add_image(self, url: str, param: str) -> Attachment:
         number = 1 + sum(not attachment.paged for attachment in self)
         return self._add(Attachment("the image" if param == "image" else f"image {number} ({param})", param, url))
@@ -64,34 +73,69 @@ class Attachments(list[Attachment]):
                 attachment.content = await _content(attachment.url.strip(), attachment.name, settings, ticket, deadline)
                 detect_format(io.BytesIO(attachment.content), attachment.name)
 
+    def abandon(self) -> None:
+        """From any thread. A PDF's page ends at once, and any other picture is the last."""
+        self._abandoned.set()
+        if document := self._reading:
+            document.abort()
+
     @contextmanager
     def decoded(self) -> Iterator[None]:
-        if not self:
-            yield
-            return
-        with _DECODING:
+        self._deadline = time.monotonic() + limits.DECODE_SECONDS
+        chosen, pixels = self._measure()
+        measured = time.monotonic()
+        with _BUDGET.reserved(pixels, self._check_wanted):
+            self._deadline += time.monotonic() - measured  # the wait is not this request's fault
             try:
-                for attachment in self:
-                    with blaming(attachment.param):
-                        self._decode(attachment)
+                for attachment, pages in chosen.items():
+                    with self._open(attachment) as document:
+                        for page in self._in_time(pages, attachment):
+                            attachment.pixels.append(document.render(page, attachment.dpi))
+                self._check_wanted()
                 yield
             finally:
                 for attachment in self:
                     attachment.pixels = []
 
-    def _decode(self, attachment: Attachment) -> None:
-        with Document(attachment.content, attachment.name) as document:
-            if document.paged and not attachment.paged:
-                raise ImageError(f"{attachment.name} is a document with pages. Send it as a chat's `file` part.")
-            room = limits.MOST_PICTURES - sum(len(other.pixels) for other in self)
-            pages = list(islice(document.select(attachment.pages), room + 1))
-            if len(pages) > room:
-                raise _too_many(attachment)
-            for page in pages:
-                attachment.pixels.append(document.render(page, attachment.dpi))
-                if sum(pixels.size // 3 for other in self for pixels in other.pixels) > limits.MOST_PIXELS:
+    def _measure(self) -> tuple[dict[Attachment, list[int]], int]:
+        """Each one's pages, and the pixels of them all, before any is decoded."""
+        chosen: dict[Attachment, list[int]] = {}
+        pixels = 0
+        for attachment in self:
+            with self._open(attachment) as document:
+                if document.paged and not attachment.paged:
+                    raise ImageError(f"{attachment.name} is a document with pages. Send it as a chat's `file` part.")
+                room = limits.MOST_PICTURES - sum(map(len, chosen.values()))
+                chosen[attachment] = pages = list(islice(document.select(attachment.pages), room + 1))
+                if len(pages) > room:
+                    raise _too_many(attachment)
+                for page in self._in_time(pages, attachment):
+                    pixels += math.prod(document.size(page, attachment.dpi))
+                if pixels > limits.MOST_PIXELS:
                     limit = f"{limits.MOST_PIXELS / 1e6:g} megapixels"
                     raise ImageError(f"{attachment.name} takes the request past {limit}. Send smaller pictures.")
+        return chosen, pixels
+
+    @contextmanager
+    def _open(self, attachment: Attachment) -> Iterator[Document]:
+        self._check_wanted()
+        try:
+            with blaming(attachment.param), Document(attachment.content, attachment.name) as self._reading:
+                yield self._reading
+        finally:
+            self._reading = None
+
+    def _in_time(self, pages: list[int], attachment: Attachment) -> Iterator[int]:
+        for page in pages:
+            self._check_wanted()
+            if time.monotonic() > self._deadline:
+                limit = f"{limits.DECODE_SECONDS} s of decoding"
+                raise ImageError(f"{attachment.name} takes the request past {limit}. Send fewer pages at once.")
+            yield page
+
+    def _check_wanted(self) -> None:
+        if self._abandoned.is_set():
+            raise stopping()
 
 
 def _too_many(attachment: Attachment) -> Refusal:
@@ -112,23 +156,32 @@ async def _content(url: str, name: str, settings: Settings, ticket: Ticket, dead
     if start.startswith("file://"):
         if settings.media_path is None:
             raise ImageError(f"{name} is a file:// address. Send a data URL, or start the server with --media-path.")
-        return await _read_file(settings.media_path, unquote(url[len("file://") :]), name, ticket)
+        return await _read_file(settings.media_path, url[len("file://") :], name, ticket)
     if start.startswith("data:"):
         header, _, url = url.partition(",")
         if not header.lower().endswith("base64"):
             raise ImageError(f"{name} is a data URL without base64. Write it as data:image/png;base64,...")
     try:
-        text = (unquote(url) if "%" in url else url).encode("ascii").translate(None, b" \t\r\n").rstrip(b"=")
-        return base64.b64decode(text + b"=" * (-len(text) % 4), b"-_", validate=True)
+        return await asyncio.to_thread(_from_base64, url)
     except ValueError:
         raise ImageError(f"{name} is not valid base64. Write it as data:image/png;base64,...") from None
+
+
+def _from_base64(given: str) -> bytes:
+    text = given.encode("ascii")
+    if b"%" in text:  # `unquote` would make an object of each escape
+        for character in b"+/= \t\r\n":
+            for spelling in (b"%%%02X", b"%%%02x"):
+                text = text.replace(spelling % character, bytes([character]))
+    text = text.translate(None, b" \t\r\n").rstrip(b"=")
+    return base64.b64decode(text + b"=" * (-len(text) % 4), b"-_", validate=True)
 
 
 async def _read_file(root: Path, given: str, name: str, ticket: Ticket) -> bytes:
     """One message for every failure, which thus says nothing of what exists outside the folder."""
     try:
-        path = (root / given).resolve()
-        if path.is_relative_to(root.resolve()) and path.is_file():
+        path = (root / unquote(given[:_LONGEST_PATH])).resolve()
+        if len(given) <= _LONGEST_PATH and path.is_relative_to(root.resolve()) and path.is_file():
             with path.open("rb") as file:
                 ticket.charge(size := path.stat().st_size)
                 return await asyncio.to_thread(file.read, size)

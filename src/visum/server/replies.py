@@ -113,8 +113,8 @@ def finish_reason(answer: Answer) -> FinishReason:
     return "stop" if answer.finish_reason == "stop" else "length"
 
 
-def logprobs(pieces: Sequence[Piece]) -> Logprobs:
-    return {"content": [{**_candidate(p.token), "top_logprobs": list(map(_candidate, p.alternatives))} for p in pieces]}
+def token_logprob(piece: Piece) -> TokenLogprob:
+    return {**_candidate(piece.token), "top_logprobs": list(map(_candidate, piece.alternatives))}
 
 
 def _candidate(token: Token) -> Candidate:

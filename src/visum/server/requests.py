@@ -14,51 +14,6 @@ from pydantic import (
 
 from visum.engine.options import DecodeMode
 
-# Fields of OpenAI, llama-server and vLLM that change the answer in ways that visum lacks, and their harmless values.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "audio": (),
-    "modalities": (["text"],),
-    "web_search_options": (),
-    "moderation": (),
-    "reasoning_effort": ("none",),
-    "verbosity": ("medium",),
-    "typical_p": (1,),
-    "top_n_sigma": (-1, 0),
-    "xtc_probability": (0,),
-    "dynatemp_range": (0,),
-    "dry_multiplier": (0,),
-    "mirostat": (0,),
-    "adaptive_target": (-1,),
-    "min_keep": (0, 1),
-    "samplers": (),
-    "lora": ([],),
-    "n_indent": (0,),
-    "n_probs": (0,),
-    "post_sampling_probs": (False,),
-    "t_max_predict_ms": (-1, 0),
-    "grammar_lazy": (False,),
-    "echo": (False,),
-    "add_generation_prompt": (True,),
-    "chat_template": (),
-    "chat_template_kwargs": ({},),
-    "image_min_tokens": (-1,),
-    "repetition_penalty": (1,),
-    "min_tokens": (0,),
-    "best_of": (1,),
-    "use_beam_search": (False,),
-    "stop_token_ids": ([],),
-    "mm_processor_kwargs": ({},),
-    "structured_outputs": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-}
-
 
 class Strict(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
@@ -117,6 +72,8 @@ class ChatMessage(Strict):
             for name in ("tool_calls", "function_call", "audio", "refusal"):
                 if given.get(name):
                     raise ValueError(f"visum does not support {name}. Leave it out")
+            if given.get("images"):
+                raise ValueError("visum does not support images. Send each picture as an image_url part")
         return given
 
 
@@ -141,7 +98,7 @@ def _as_bias_map(bias: Any) -> Any:
 
 
 class Generation(Strict):
-    """The options that both routes take. Unknown fields are ignored."""
+    """The options that both routes take."""
 
     max_tokens: int | None = Field(None, ge=-1)
     max_completion_tokens: int | None = Field(None, ge=-1)
@@ -167,13 +124,6 @@ class Generation(Strict):
 
     model_config = ConfigDict(extra="allow")
 
-    def unsupported(self) -> str | None:
-        """The name of a field that would change the answer and cannot be honoured."""
-        for name, value in (self.model_extra or {}).items():
-            if name in _UNSUPPORTED and value is not None and value not in _UNSUPPORTED[name]:
-                return name
-        return None
-
 
 class ChatRequest(Generation):
     messages: list[ChatMessage] = Field(min_length=1, max_length=10_000, fail_fast=True)
@@ -186,6 +136,25 @@ class ChatRequest(Generation):
     response_format: ResponseFormat | None = None
     json_schema: dict[str, Any] | None = None
     grammar: str | None = None
+    skip_special_tokens: bool | None = Field(None, description="false keeps all control tokens. DocTags always stay")
+    include_stop_str_in_output: bool | None = None
+    add_generation_prompt: bool | None = Field(None, description="If given, it must agree with the last message")
+    continue_final_message: bool | None = Field(None, description="If given, it must agree with the last message")
+
+    @property
+    def continues(self) -> bool:
+        """Whether the answer goes on from the text of a last assistant message."""
+        last = self.messages[-1]
+        return last.role == "assistant" and any(isinstance(part, TextPart) and part.text for part in last.content)
+
+    @field_validator("add_generation_prompt", "continue_final_message")
+    @classmethod
+    def _agrees(cls, given: bool | None, info: ValidationInfo) -> bool | None:
+        if given is not None and (messages := info.data.get("messages")):
+            wants_continuing = given == (info.field_name == "continue_final_message")
+            if wants_continuing != (messages[-1].role == "assistant"):
+                raise ValueError("visum continues a last assistant message, and answers any other. Leave it out")
+        return given
 
     @field_validator("top_logprobs")
     @classmethod

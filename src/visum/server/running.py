@@ -4,6 +4,7 @@ import asyncio
 import signal
 import socket
 import threading
+import time
 from collections.abc import Callable
 from types import FrameType
 
@@ -12,10 +13,12 @@ import uvicorn
 from visum.api.model import Model
 from visum.errors import RequestError
 from visum.server.app import create_app
+from visum.server.connections import StalledConnections
 from visum.server.service import Service
 from visum.server.settings import Settings
 
 _LAST_WORDS_SECONDS = 2  # for clients to be told that their answers were stopped
+_THREAD_SECONDS = 0.5  # for jobs to notice
 
 
 class Server(uvicorn.Server):
@@ -27,6 +30,7 @@ class Server(uvicorn.Server):
         host, port = self._socket.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self._failure: BaseException | None = None
+        self._stalled = StalledConnections(self.service.metrics.stalled)
         app = create_app(self.service)
         super().__init__(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", proxy_headers=False))
 
@@ -52,17 +56,22 @@ class Server(uvicorn.Server):
         self.force_exit = self.should_exit or sig == signal.SIGINT
         self.should_exit = True
 
+    async def on_tick(self, counter: int) -> bool:
+        self._stalled.sweep(self.server_state.connections)
+        return await super().on_tick(counter)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        seconds = self.service.settings.shutdown_seconds
+        """Only answers are waited for: no client that is slow to send or to read, and no work that nobody wants."""
+        deadline = time.monotonic() + self.service.settings.shutdown_seconds
         closing = asyncio.create_task(super().shutdown(sockets))
-        await asyncio.wait([closing], timeout=seconds)
+        while self.service.tickets.count("waiting", "running") and time.monotonic() < deadline and not self.force_exit:
+            await asyncio.sleep(0.05)
         self.service.stop()
-        if tasks := self.server_state.tasks:
-            await asyncio.wait(tasks, timeout=0.2 if self.force_exit else _LAST_WORDS_SECONDS)
+        await asyncio.wait([closing, *self.server_state.tasks], timeout=0.2 if self.force_exit else _LAST_WORDS_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
         await closing
-        await asyncio.to_thread(self.service.threads.shutdown)
+        await asyncio.to_thread(self.service.threads.join, _THREAD_SECONDS)
 
 
 def _listen(host: str, port: int) -> socket.socket:

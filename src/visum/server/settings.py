@@ -8,9 +8,13 @@ from visum.engine.options import Options
 LARGEST_BODY = 64 << 20  # bytes of one request, with the files and downloads that it names
 ALL_BODIES = 512 << 20  # the same, of all the requests that are running or waiting
 MOST_JSON_VALUES = 1_000_000  # each becomes a Python object
+JSON_VALUE_BYTES = 200  # about what one then takes
 UPLOAD_SECONDS = 120
+STALL_SECONDS = 30  # for a client that sends or reads nothing when it should
 MOST_PICTURES = 64  # in one request; a page is a picture
 MOST_PIXELS = 250_000_000  # of those together
+FEW_PIXELS = 16_000_000  # a request with more shares MOST_PIXELS with the others that are being decoded
+DECODE_SECONDS = 120  # for all of a request's pictures and pages
 LARGEST_DOWNLOAD = 10 << 20
 DOWNLOAD_SECONDS = 10  # for all of a request's downloads
 MOST_REDIRECTS = 5

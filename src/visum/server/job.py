@@ -1,0 +1,109 @@
+"""One request's answers, from the queue to the bytes of its reply."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from visum.api.stream import Stream
+from visum.engine.results import Answer, Piece
+from visum.server.errors import Refusal, as_refusal, stopping
+from visum.server.metrics import Metrics
+from visum.server.slots import Slots, Threads
+from visum.server.tickets import Ticket
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a route wants done. All that is costly happens on the job's thread, so the event loop stays free."""
+
+    open: Callable[[range], Sequence[Stream]]  # a stream for each of these choices
+    describe: Callable[[int, Piece | Answer], bytes]  # what to send, if anything, for a choice's next event
+    abandon: Callable[[], None]  # from another thread: makes `open` end as soon as it can
+    choices: int = 1
+
+
+class Job:
+    """While it waits it has no thread, and its pictures are still files. It never waits for its client to read."""
+
+    def __init__(self, work: Work, ticket: Ticket, slots: Slots, threads: Threads, metrics: Metrics) -> None:
+        self._work, self._metrics = work, metrics
+        self._loop = asyncio.get_running_loop()
+        self._output: asyncio.Queue[bytes | Refusal | None] = asyncio.Queue()
+        self._streams: Sequence[Stream] = ()
+        self._closed = self._has_written = False
+        self._queued_at = time.perf_counter()
+        self._task = asyncio.create_task(self._run(ticket, slots, threads))
+
+    async def read(self) -> bytes | None:
+        """More of the reply, or None at its end. The first call gives nothing: it says that the request is good."""
+        output = await self._output.get()
+        if isinstance(output, Refusal):
+            raise output
+        return output
+
+    async def read_all(self) -> bytes:
+        parts = []
+        while (part := await self.read()) is not None:
+            parts.append(part)
+        return b"".join(parts)
+
+    def close(self) -> None:
+        self._closed = True
+        self._output.put_nowait(stopping())
+        self._work.abandon()
+        if not (streams := self._streams):
+            self._task.cancel()  # it has nothing in the engine, so its slots are free at once
+        for stream in streams:
+            stream.close()
+
+    async def _run(self, ticket: Ticket, slots: Slots, threads: Threads) -> None:
+        width = await slots.take(self._work.choices)
+        try:
+            ended = await threads.start(lambda: self._answer(width))
+            ticket.stage = "running"
+            with self._metrics.running.track_inprogress():
+                await ended.wait()
+        except Exception as error:
+            self._output.put_nowait(as_refusal(error))
+        finally:
+            slots.give_back(width)
+            ticket.stage = "sending"
+        self._output.put_nowait(None)
+
+    def _answer(self, width: int) -> None:
+        """The choices run `width` at a time."""
+        try:
+            for first in range(0, self._work.choices, width):
+                if not self._closed:
+                    self._relay(range(self._work.choices)[first : first + width])
+        except Exception as error:
+            if not self._closed:
+                self._post(as_refusal(error))
+
+    def _relay(self, choices: range) -> None:
+        self._streams = self._work.open(choices)
+        try:
+            if 0 in choices:
+                self._post(b"")
+            unfinished = dict(zip(choices, self._streams, strict=True))
+            while unfinished and not self._closed:
+                events = [(index, next(stream, None) or stream.result()) for index, stream in unfinished.items()]
+                for index, event in events:
+                    if isinstance(event, Answer):
+                        del unfinished[index]
+                        self._metrics.count(event)
+                    elif not self._has_written:
+                        self._metrics.first_token.observe(time.perf_counter() - self._queued_at)
+                        self._has_written = True
+                if output := b"".join(self._work.describe(*event) for event in events):
+                    self._post(output)
+        finally:
+            for stream in self._streams:
+                stream.close()
+            self._streams = ()
+
+    def _post(self, output: bytes | Refusal) -> None:
+        with suppress(RuntimeError):  # the server has stopped
+            self._loop.call_soon_threadsafe(self._output.put_nowait, output)

@@ -1,0 +1,58 @@
+"""The requests that are in the server, and what each of them holds."""
+
+from contextlib import ExitStack
+from typing import Literal
+
+from visum.server import settings as limits
+from visum.server.errors import Refusal
+
+# While it is receiving or sending, a request goes at its client's pace, so it has no place that another could want.
+Stage = Literal["receiving", "waiting", "running", "sending"]
+
+
+class Tickets(set["Ticket"]):
+    """For the event loop's use only."""
+
+    def __init__(self, parallel: int, queue: int) -> None:
+        super().__init__()
+        self._places, self._queue = parallel + queue, queue
+
+    def count(self, *stages: Stage) -> int:
+        return sum(ticket.stage in stages for ticket in list(self))
+
+    def check_room(self) -> None:
+        if self.count("waiting", "running") >= self._places:
+            raise Refusal(429, f"the queue of {self._queue} requests is full. Try again shortly.")
+
+
+class Ticket(ExitStack):
+    """One request. What is pushed on it ends with the response, however that ends."""
+
+    def __init__(self, everyone: Tickets) -> None:
+        super().__init__()
+        self.stage: Stage = "receiving"
+        self._sent = self._held = 0
+        self._everyone = everyone
+        everyone.add(self)
+        self.callback(everyone.remove, self)
+
+    def take_place(self) -> None:
+        self._everyone.check_room()
+        self.stage = "waiting"
+
+    def charge(self, count: int) -> None:
+        """Count bytes of the body, or of a file that it names."""
+        self._sent += count
+        if self._sent > limits.LARGEST_BODY:
+            raise too_large()
+        self.hold(count)
+
+    def hold(self, count: int) -> None:
+        """Count memory that the request is about to take."""
+        self._held += count
+        if sum(ticket._held for ticket in self._everyone) > limits.ALL_BODIES:
+            raise Refusal(429, "the waiting requests' pictures fill the queue. Try again shortly.")
+
+
+def too_large() -> Refusal:
+    return Refusal(413, f"the request is over the limit of {limits.LARGEST_BODY >> 20} MiB. Send smaller pictures.")
