@@ -1,24 +1,28 @@
-"""Send a server mixed requests: good ones, bad pictures, disconnects and more than its queue holds.
+"""Send a server mixed requests: good ones, bad pictures, disconnects, more than its queue holds, and costly inputs.
 
-It fails on any 5xx or line in the log, on an answer that differs from the same request's alone and uncached, on a slot
-that stays taken, and on memory that grows after the first quarter. Use a tiny model.
+It fails on any 5xx or line in the log, on an answer that differs from the same request's alone and uncached, on a place
+that stays taken, on memory that grows after the first quarter, and on a slow answer beside a costly request or a slow
+end after SIGTERM. The server runs under a cap on its memory. Use a tiny model.
 """
 
 import argparse
-import base64
 import io
 import json
 import random
 import re
+import resource
+import socket
 import subprocess
 import sys
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 
 import httpx
 import numpy as np
+from costly_requests import COSTLY, Json, request_for
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -26,15 +30,7 @@ CHAT = "/v1/chat/completions"
 VISUM = [sys.executable, "-c", "import sys, visum.cli; sys.exit(visum.cli.main())"]
 SLOTS, QUEUE, CLIENTS, ROUNDS = 4, 4, 10, 8
 KINDS = {"whole": 8, "streamed": 6, "bad picture": 2, "bad field": 1, "leaves mid-stream": 2, "leaves waiting": 1}
-Json = dict[str, Any]
-
-
-def request_for(text: str, picture: bytes | None, **fields: Any) -> Json:
-    content: list[Json] = [{"type": "text", "text": text}]
-    if picture is not None:
-        url = "data:image/png;base64," + base64.b64encode(picture).decode()
-        content.insert(0, {"type": "image_url", "image_url": {"url": url}})
-    return {"messages": [{"role": "user", "content": content}], "logprobs": True, "max_tokens": 12} | fields
+Case = tuple[Json, list[Json]]  # a request, and its answer's tokens
 
 
 def noise(seed: int) -> bytes:
@@ -59,7 +55,7 @@ def tokens_of(response: httpx.Response) -> list[Json]:
     return [token for choice in choices for token in choice["logprobs"]["content"]]
 
 
-def exercise(client: httpx.Client, cases: list[tuple[Json, list[Json]]], seed: int) -> str:
+def exercise(client: httpx.Client, cases: list[Case], seed: int) -> str:
     chance = random.Random(seed)
     (kind,), (request, expected) = chance.choices(list(KINDS), list(KINDS.values())), chance.choice(cases)
     endless = request_for("Go on.", noise(seed), max_tokens=2000, ignore_eos=True)
@@ -91,19 +87,22 @@ def _outcome(kind: str, status: int, wanted: int) -> str:
     return kind if status == wanted else f"FAILED: status {status}, {kind}"
 
 
+def metrics(client: httpx.Client) -> dict[str, float]:
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    return {sample.name: sample.value for family in families for sample in family.samples}
+
+
 def settled_megabytes(client: httpx.Client) -> float:
     """The server's resident memory, once it is idle."""
     for _ in range(600):
-        families = text_string_to_metric_families(client.get("/metrics").text)
-        values = {sample.name: sample.value for family in families for sample in family.samples}
-        if values["visum_requests_running"] == values["visum_requests_waiting"] == 0:
+        values = metrics(client)
+        if values["visum_requests_running"] == values["visum_requests_waiting"] == values["visum_job_threads"] == 0:
             return values.get("process_resident_memory_bytes", 0) / 2**20
         time.sleep(0.1)
     sys.exit("FAILED: a slot stays taken")
 
 
-def soak(client: httpx.Client, requests: int, growth_mb: float) -> bool:
-    cases = [(r, tokens_of(client.post(CHAT, json=r | {"cache_prompt": False}))) for r in good_requests()]
+def soak(client: httpx.Client, cases: list[Case], requests: int, growth_mb: float) -> bool:
     outcomes: Counter[str] = Counter()
     memory = []
     with ThreadPoolExecutor(CLIENTS) as pool:
@@ -116,12 +115,93 @@ def soak(client: httpx.Client, requests: int, growth_mb: float) -> bool:
     return memory[-1] - memory[1] <= growth_mb and not any(outcome.startswith("FAILED") for outcome in outcomes)
 
 
+def post_without_reading(client: httpx.Client, request: Json, *, missing_bytes: int = 0) -> socket.socket:
+    content = json.dumps(request).encode()
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.connect((client.base_url.host, client.base_url.port))
+    head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content) + missing_bytes}\r\n\r\n"
+    connection.sendall(head.encode() + content)
+    return connection
+
+
+def bystander(client: httpx.Client, case: Case, others: Sequence[Future[httpx.Response]] = ()) -> float:
+    """The longest that /health or a small picture's answer takes until the others are done."""
+    longest = 0.0
+    while not (longest and all(other.done() for other in others)):
+        started = time.perf_counter()
+        client.get("/health").raise_for_status()
+        between = time.perf_counter()
+        if tokens_of(client.post(CHAT, json=case[0]).raise_for_status()) != case[1]:
+            sys.exit("FAILED: a wrong answer beside a costly request")
+        longest = max(longest, between - started, time.perf_counter() - between)
+        time.sleep(0.1)
+    return longest
+
+
+def costly_inputs(client: httpx.Client, case: Case, wait_seconds: float) -> bool:
+    """Two clients send each at once, and a third must not notice. Then two more send it and leave."""
+    passed = True
+
+    def report(name: str, outcome: str, good: bool, longest: float) -> None:
+        nonlocal passed
+        passed &= (good := good and longest <= wait_seconds)
+        print(f"{'' if good else 'FAILED: '}{name}: {outcome}; others waited {longest:.2f} s at most", flush=True)
+
+    with ThreadPoolExecutor(2) as pool:
+        for name, (make, allowed) in COSTLY.items():
+            request, started = make(), time.perf_counter()
+            both = [pool.submit(client.post, CHAT, json=request) for _ in range(2)]
+            longest = bystander(client, case, both)
+            statuses, seconds = {future.result().status_code for future in both}, time.perf_counter() - started
+            starved = any("out of memory" in future.result().text for future in both)
+            with post_without_reading(client, request), post_without_reading(client, request):
+                time.sleep(0.3)
+            left = time.perf_counter()
+            settled_megabytes(client)
+            outcome = f"{max(statuses)} in {seconds:.1f} s; idle {time.perf_counter() - left:.1f} s after leaving"
+            report(name, outcome, statuses <= set(allowed) and not starved, longest)
+
+    # More of each than the server has places. The replies are larger than the sockets' buffers.
+    flood = request_for("Go on.", None, max_tokens=700, ignore_eos=True, top_logprobs=100)
+    stalling = {"streams not read": (True, 0), "replies not read": (False, 0), "uploads not finished": (False, 1)}
+    for name, (stream, missing_bytes) in stalling.items():
+        with ExitStack() as connections:
+            for _ in range(SLOTS + QUEUE + 1):
+                request = flood | {"stream": stream}
+                connections.enter_context(post_without_reading(client, request, missing_bytes=missing_bytes))
+                time.sleep(0.05)
+                settled_megabytes(client)
+            values = metrics(client)
+            outcome = f"{values['visum_requests_receiving']:g} receiving, {values['visum_requests_sending']:g} sending"
+            report(name, outcome, True, bystander(client, case))
+    return passed
+
+
+def stop_promptly(server: subprocess.Popen[str], client: httpx.Client, wait_seconds: float) -> bool:
+    """SIGTERM comes just after the clients of some costly requests have left."""
+    with ExitStack() as connections:
+        for name in ("a PDF of nested forms", "a slow schema", "a picture of 100 megapixels", "a picture of 1x200,000"):
+            connections.enter_context(post_without_reading(client, COSTLY[name][0]()))
+        time.sleep(0.5)
+    started = time.perf_counter()
+    server.terminate()
+    server.wait(60)
+    print(f"SIGTERM: ended in {(seconds := time.perf_counter() - started):.1f} s")
+    return seconds <= wait_seconds
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("-m", "--model", required=True)
-    parser.add_argument("--requests", type=int, default=2000)
-    parser.add_argument("--growth-mb", type=float, default=10, help="the allocator's slack (default: 10)")
+    add = parser.add_argument
+    add("-m", "--model", required=True)
+    add("--requests", type=int, default=2000)
+    add("--growth-mb", type=float, default=10, help="the allocator's slack (default: 10)")
+    add("--costly", action=argparse.BooleanOptionalAction, default=True, help="also send the costly inputs")
+    add("--wait-seconds", type=float, default=3, help="how long those may delay anything else (default: 3)")
+    add("--cap-mb", type=int, default=2000, help="of each process's writable memory, by RLIMIT_DATA (default: 2000)")
     arguments = parser.parse_args()
+    resource.setrlimit(resource.RLIMIT_DATA, (arguments.cap_mb * 10**6,) * 2)  # the server and its children inherit it
     flags = f"--port 0 -t 1 --backend cpu --precision exact -np {SLOTS} --queue {QUEUE} --cache-ram 4".split()
     with subprocess.Popen(
         [*VISUM, "serve", "-m", arguments.model, *flags], stderr=subprocess.PIPE, text=True
@@ -130,11 +210,15 @@ def main() -> int:
         try:
             url = next(match[1] for line in server.stderr if (match := re.search(r"serving .* at (\S+)", line)))
             with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
-                passed = soak(client, arguments.requests, arguments.growth_mb)
+                cases = [(r, tokens_of(client.post(CHAT, json=r | {"cache_prompt": False}))) for r in good_requests()]
+                passed = soak(client, cases, arguments.requests, arguments.growth_mb)
+                if arguments.costly:
+                    passed &= costly_inputs(client, cases[3], arguments.wait_seconds)
+                    passed &= stop_promptly(server, client, arguments.wait_seconds)
+                    print(f"Peak resident MiB: {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024:.0f}")
         finally:
             server.terminate()
-        log = server.stderr.read()
-    print(log, end="")
+            print(log := server.stderr.read(), end="")
     return int(not passed or bool(log) or server.returncode != 0)
 
 
