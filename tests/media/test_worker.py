@@ -89,8 +89,10 @@ before = good.render(1)
 if (child := os.fork()) == 0:
     sys.exit(0 if (Document(sys.argv[1]).render(1) == before).all() else 1)
 assert os.waitpid(child, 0)[1] == 0 and pdf._WORKERS._idle[0].alive and (good.render(1) == before).all()
+slow._pdf.size = lambda *_: (999, 999)  # so that its only call is the long one
 threading.Thread(target=slow.render, args=[1]).start()
-time.sleep(0.3)
+while not slow._pdf._worker:
+    time.sleep(0.01)
 good.render(1)
 print(slow._pdf._worker._process.pid, pdf._WORKERS._idle[0]._process.pid, "pypdfium2" in sys.modules, flush=True)
 """

@@ -68,7 +68,8 @@ def _decodes(picture: Any) -> bool:
     metadata = picture.get_metadata()
     if not metadata.bits_per_pixel:
         return False
-    *_, codec = None, *(filters := picture.get_filters())
+    filters = picture.get_filters()
+    codec = filters[-1] if filters else None
     if codec in ("DCTDecode", "DCT"):
         return _is_whole_jpeg(bytes(picture.get_data(decode_simple=True)))
     if codec in ("CCITTFaxDecode", "CCF"):
