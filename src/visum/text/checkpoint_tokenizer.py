@@ -39,7 +39,7 @@ def from_checkpoint(folder: Path) -> Tokenizer:
                 f"{folder} has no tokenizer.json, nor vocab.json with merges.txt, nor tiktoken.model. "
                 "Download the tokenizer files."
             )
-        _add_tokens(library, listed, _special_texts(config))
+        library = _with_tokens(library, listed, _special_texts(config))
         return Tokenizer(library, bos_token=bos, eos_token=_text_of(config.get("eos_token")), adds_bos=adds_bos)
 
 
@@ -88,11 +88,11 @@ def _check_class(folder: Path, config: dict[str, Any], *classes: str) -> None:
         )
 
 
-def _add_tokens(library: tokenizers.Tokenizer, listed: Entries, special_texts: list[str]) -> None:
+def _with_tokens(library: tokenizers.Tokenizer, listed: Entries, special_texts: list[str]) -> tokenizers.Tokenizer:
     """Applies what tokenizer_config.json says about added and special tokens."""
     held = {
         token.content: {flag: getattr(token, flag) for flag in _FLAGS}
-        for token in library.get_added_tokens_decoder().values()
+        for _, token in sorted(library.get_added_tokens_decoder().items())
     }
     wanted = held | {
         entry["content"]: {flag: bool(entry.get(flag)) for flag in _FLAGS} for _, entry in sorted(listed.items())
@@ -104,7 +104,12 @@ def _add_tokens(library: tokenizers.Tokenizer, listed: Entries, special_texts: l
         # Checkpoints often fail to mark <|...|> as special. GGUF files do mark it, and the two must agree.
         if flags["special"] or (text.startswith("<|") and text.endswith("|>")):
             wanted[text] = flags | {"special": True, "normalized": False}
-    library.add_tokens([tokenizers.AddedToken(text, **f) for text, f in wanted.items() if f != held.get(text)])
+    if wanted == held:
+        return library
+    # Before version 0.23, a token that is added again is still matched with its old flags too.
+    fresh = Pipeline.of(library).around(library.model)
+    fresh.add_tokens([tokenizers.AddedToken(text, **flags) for text, flags in wanted.items()])
+    return fresh
 
 
 def _special_texts(config: dict[str, Any]) -> list[str]:

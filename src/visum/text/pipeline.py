@@ -27,9 +27,12 @@ class Pipeline(NamedTuple):
             if len(halves) != 2 * len(merges):
                 raise ValueError("a merge does not have two parts")
             merges = list(zip(halves[::2], halves[1::2], strict=True))
+        return self.around(tokenizers.models.BPE(ids, list(merges), **options))
+
+    def around(self, model: tokenizers.models.Model) -> tokenizers.Tokenizer:
         empty = {"type": "BPE", "vocab": {}, "merges": []}
         library: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(json.dumps({**self._asdict(), "model": empty}))
-        library.model = tokenizers.models.BPE(ids, list(merges), **options)
+        library.model = model
         return library
 
     @property
