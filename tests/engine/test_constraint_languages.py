@@ -70,7 +70,7 @@ def test_what_a_grammar_cannot_say_is_taken_with_a_warning():
 
 
 def test_the_schemas_of_pydantic_models():
-    pydantic = pytest.importorskip("pydantic")
+    pydantic = pytest.importorskip("pydantic", "2.10")  # older ones leave a dictionary's keys out
     cat, dog = (pydantic.create_model(name, kind=(Literal[name], name), age=(int, ...)) for name in ("cat", "dog"))
     uuid = "12345678-1234-%s234-8234-123456789abc"
     for kind, right, wrong in [

@@ -94,7 +94,7 @@ def _compile_rules(source: str) -> str:
 def _compile_schema(source: str) -> str:
     schema = Schema(json.loads(source))
     # Free white space lets a small model write line breaks for ever.
-    defaults = {"whitespace_pattern": "[ ]?", "coerce_one_of": True}
+    defaults: Any = {"whitespace_pattern": "[ ]?", "coerce_one_of": True}
     try:
         grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema.root), defaults=defaults)
     except ValueError as error:
