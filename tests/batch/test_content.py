@@ -7,9 +7,16 @@ import shutil
 from pathlib import Path
 
 import pytest
+import tiny
 from batch.jobs import read, save_document, save_pictures, words
 
 import visum
+from visum.batch.identity import job_settings
+from visum.batch.job import Job
+from visum.batch.results import Results
+from visum.checkpoint.ollama import OllamaPair
+from visum.checkpoint.ollama_preset import Preset
+from visum.checkpoint.sources import open_model
 from visum.cli import main
 from visum.media.pages import Document
 
@@ -109,6 +116,24 @@ def test_the_back_end_may_change_only_where_it_changes_no_answer(capsys):
     del record["settings"]["backend"]  # as visum 0.1.0 wrote it
     Path("fast.jsonl.settings.json").write_text(json.dumps(record))
     assert main(words(*fast, "--backend", "numpy")) == 0
+
+
+def test_an_ollama_modelfile_is_part_of_the_job():
+    pair = open_model(*tiny.gguf_pair("smolvlm"))
+
+    def settings(**preset):
+        return job_settings(
+            Job((None, "Read.")), OllamaPair(**vars(pair), preset=Preset(**preset)), {"precision": "exact"}
+        )
+
+    with Results(Path("out.jsonl")) as results:
+        results.begin(settings(system="Be brief."), lambda line: line)
+        results.write({"file": "a", "page": 1, "text": "", "path": "/a"})
+    with Results(Path("out.jsonl")) as results:
+        results.check_settings(settings(system="Be brief.", has_template=True))
+        for other in (settings(), settings(system="Be brief.", generation={"repetition_penalty": 1.2})):
+            with pytest.raises(visum.RequestError, match=r"other settings \(modelfile\)"):
+                results.check_settings(other)
 
 
 def test_a_page_that_cannot_be_drawn_is_named_and_retried(monkeypatch, capsys):

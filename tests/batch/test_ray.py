@@ -82,6 +82,15 @@ def test_a_cluster_gives_the_local_results_though_a_worker_is_killed(cluster, en
         (line["path"], line["page"], line.get("text"), "error" in line) for line in chosen
     }
 
+    reading = ["read", "-m", str(tiny.checkpoint("smolvlm")), "-t", "1", "-n", "6", "--ignore-eos", "in/*.pdf", "-o"]
+    assert main([*reading, "local.md"]) == 1
+    with start([*reading, "cluster.md", "--ray", cluster.address], env=environment) as job:
+        try:
+            assert "2 of 2 pages were not read well" in job.communicate(timeout=PATIENCE)[1]
+        finally:
+            job.kill()
+    assert Path("cluster.md").read_text() == Path("local.md").read_text()
+
 
 @needs_ray
 def test_without_an_address_a_local_ray_starts(environment):

@@ -92,6 +92,16 @@ def test_text_that_the_parser_drops_is_noticed(element):
     assert not blocks_of(tag("text", "Kept"), element)[1]
 
 
+def test_inline_runs_fields_and_a_figures_note_are_kept():
+    runs = "".join(f"<formula>{name}</formula><text>and</text>" for name in "xyz")
+    fields = tag("key_0", "Name<link_1>") + tag("value_1", "Ada", (0, 0, 5, 5))
+    blocks, parsed = blocks_of(
+        tag("inline", runs), tag("key_value_region", fields), tag("picture", tag("footnote", "N"))
+    )
+    assert parsed and write_markdown(blocks) == "$x$ and $y$ and $z$ and\n\nName\n\nAda\n\n<!-- image -->\n\nN"
+    assert blocks[2].box == (0, 0, 10, 20)
+
+
 def test_a_cut_table_keeps_its_whole_rows():
     (table,), parsed = blocks_of("<otsl><loc_1><loc_2><loc_3><loc_4><fcel>a<fcel>b<nl><fcel>c<fcel>d<nl><fcel>e")
     assert (table.text, parsed) == ("a\tb\nc\td", False)

@@ -25,6 +25,7 @@ BAD = {
     "cut short": (GOOD + "<text>The", "length"),
     "does not parse": GOOD + "stray words",
     "misses 100%": doctags(tag("text", "Something else.")),
+    "fell into": (GOOD + "".join(tag("text", PARAGRAPH, (1, top, 9, 499)) for top in range(30)), "length"),
     "into a loop": doctags(*[tag("text", PARAGRAPH)] * 9),
 }
 

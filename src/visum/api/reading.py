@@ -20,6 +20,7 @@ from visum.engine.results import Answer
 from visum.errors import ContextError, Error, RequestError
 from visum.media import pages as media
 from visum.media.files import FileSource, display_name
+from visum.media.resolution import PreferredDpi, check_dpi
 
 if TYPE_CHECKING:
     from visum.api.model import Model
@@ -39,7 +40,7 @@ class Reading:
         if self.recipe is not None:
             named_recipe(self.recipe).check()
         if self.dpi is not None:
-            media.check_dpi(self.dpi)
+            check_dpi(self.dpi)
         for name in _NOT_FOR_PAGES:
             if self.options.get(name) not in (None, False):
                 raise RequestError(f"a recipe sets the form of a page's answer, so reading takes no {name} option.")
@@ -56,7 +57,7 @@ class Reading:
             return runner.answer(lambda: model.stream(prompt(), system=system, **options))
 
         recipe = choose_recipe(model, self.recipe)
-        return PageReader(recipe, self.dpi or recipe.dpi, self.options, ask, runner.reading)
+        return PageReader(recipe, self.dpi or PreferredDpi(recipe.dpi), self.options, ask, runner.reading)
 
 
 def read(

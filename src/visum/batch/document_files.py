@@ -20,6 +20,7 @@ from visum.documents.pages import Page
 from visum.documents.review import cut_out, problem_link, review_page, start_review
 from visum.errors import ImageError, RequestError
 from visum.media.pages import Document
+from visum.media.resolution import PreferredDpi
 
 _OTHER_FORMS = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".tex", ".epub", ".csv", ".xls", ".xlsx")
 
@@ -43,8 +44,8 @@ class Pictures:
         self._open = lru_cache(1)(Document)
 
     def draw(self, item: Item, line: Line) -> Image.Image:
-        picture = Image.fromarray(self._open(item.path, item.file).render(line["page"], line["dpi"]))
-        return picture.resize((line["width"], line["height"]))
+        dpi = line["dpi"] if line["dpi_given"] else PreferredDpi(line["dpi"])
+        return Image.fromarray(self._open(item.path, item.file).render(line["page"], dpi))
 
 
 class DocumentFiles:

@@ -1,4 +1,4 @@
-"""What decides a job's answers. Results files record it, so a change here is a new version of their format."""
+"""What decides a job's answers. Results files record it, so what it gives for a released job must not change."""
 
 import hashlib
 import os
@@ -11,6 +11,8 @@ from visum.backends.gpu_probe import gpu_likely
 from visum.batch.job import PageJob
 from visum.checkpoint.folder import Checkpoint
 from visum.checkpoint.gguf_file import part_names
+from visum.checkpoint.ollama import OllamaPair
+from visum.checkpoint.ollama_preset import Preset
 from visum.checkpoint.sources import GgufPair
 from visum.errors import ModelError
 
@@ -40,10 +42,15 @@ def job_settings(job: PageJob, source: Checkpoint | GgufPair, load: Mapping[str,
         "context": load.get("context"),
         "chat_template": load.get("chat_template"),
         "backend": _backend(load) if load["precision"] == "fast" else None,
+        "modelfile": _modelfile(source.preset) if isinstance(source, OllamaPair) else None,
         **job.settings(),
         "cache_prompt": None,  # it never changes an answer
     }
     return {name: value for name, value in settings.items() if value is not None and value is not False}
+
+
+def _modelfile(preset: Preset) -> dict[str, Any]:
+    return {"system": preset.system, "context": preset.context, **dict(sorted(preset.generation.items()))}
 
 
 def _backend(load: Mapping[str, Any]) -> str:

@@ -33,7 +33,7 @@ class ReadJob(Reading):
     def answer_page(self, model: Model, runner: Runner, open_document: Callable[[], Document], page: int) -> Line:
         reader = self.reader(model, runner)
         read = reader.read(open_document, page)
-        return read.as_json() | {"written": read._written, "dpi": reader.dpi}
+        return read.as_json() | {"written": read._written, "dpi": reader.dpi, "dpi_given": self.dpi is not None}
 
 
 @contextmanager

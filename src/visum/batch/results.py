@@ -20,6 +20,7 @@ from visum.errors import RequestError
 FORMAT, VERSION = "visum-batch", 1
 LONGEST_LINE = 64 << 20
 _REMEMBERED_EXPORTS = 16
+_ADDED_SETTINGS = ("backend", "modelfile")  # visum 0.1.0 did not record these, and its jobs must resume
 # JSON allows these raw, but some readers end a line at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
@@ -91,8 +92,7 @@ class Results:
         changed = sorted(
             name for name in {*old, *settings} if json.dumps(old.get(name)) != json.dumps(settings.get(name))
         )
-        if "backend" in changed and not ("backend" in old and "backend" in settings):
-            changed.remove("backend")  # visum 0.1.0 did not record it
+        changed = [name for name in changed if name not in _ADDED_SETTINGS or (name in old and name in settings)]
         # An answer that ended by itself is the same under a higher limit, which those cut short by a schema need.
         if 0 < old.get("max_tokens", 0) < settings.get("max_tokens", 0) and not self._any_cut_short:
             changed.remove("max_tokens")

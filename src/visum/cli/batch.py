@@ -1,6 +1,7 @@
 """`visum batch`: an answer for every picture and page in some folders, in a file that a later run continues."""
 
 import argparse
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -61,7 +62,7 @@ def _execute(arguments: argparse.Namespace) -> int:
         results.check_settings(settings)
         lines = jobs.start(arguments.ray, load, settings, job, remaining)
         remaining.begin(settings)
-        with Tally(len(remaining), note) as tally:
+        with closing(lines), Tally(len(remaining), note) as tally:
             for line in lines:
                 results.write(line)
                 tally.count(line)

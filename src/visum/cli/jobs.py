@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -73,10 +73,10 @@ def identify(job: "PageJob", load: dict[str, Any]) -> dict[str, Any]:
 
 def start(
     address: str | None, load: dict[str, Any], settings: dict[str, Any], job: "PageJob", items: "Remaining"
-) -> "Iterator[Line]":
+) -> "Generator[Line, None, None]":
     """The lines of the remaining items. With none, no model is loaded."""
     if not items:
-        return iter(())
+        return (line for line in list["Line"]())
     if address:
         from visum.batch.cluster import answer_on_ray
 

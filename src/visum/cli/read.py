@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import closing
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -86,14 +87,15 @@ def _execute(arguments: argparse.Namespace) -> int:
     if files:
         journal = open_journal(files.state, [settings, output and form_of(output) and output.stem], note, keep=True)
     else:
-        journal = open_journal(cache_folder(), [settings, [*map(os.path.realpath, arguments.paths)]], note, keep=False)
+        names = [os.path.realpath(name) for name in (*arguments.paths, *arguments.files_from)]
+        journal = open_journal(cache_folder(), [settings, names, arguments.pages], note, keep=False)
     with journal as results:
         remaining = Remaining(listing, results)
         if remaining.done:
             note(f"{remaining.done:,} of {len(listing) - unopened:,} pages were read before.")
         lines = jobs.start(arguments.ray, load, settings, job, remaining)
         remaining.begin(settings)
-        with Tally(len(remaining), note, unit="pages", errors_shown=0) as tally:
+        with closing(lines), Tally(len(remaining), note, unit="pages", errors_shown=0) as tally:
             writer = _Writer(form, finished := Finished(results, lines, tally.count), tally)
             writer.write_files(listing, files) if files else writer.print_all(listing)
             finished.drain()

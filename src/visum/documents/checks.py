@@ -16,7 +16,7 @@ _LEAST_CONTRAST, _MOST_SPECKS = 20, 3
 _RUN = 4  # letters: runs of them compare scripts with and without spaces, in any order of columns
 _FEWEST_RUNS = 40  # a page number or a stamp is too little to judge by
 _LONGEST_LABEL = 30  # letters on a line of a figure, which the model is right to leave unread
-_MOST_COPIES = 2
+_MOST_COPIES, _COPIES_IN_A_LOOP = 2, 10
 
 
 def is_blank(pixels: Pixels) -> bool:
@@ -29,9 +29,8 @@ def is_blank(pixels: Pixels) -> bool:
 
 def missing_share(text_layer: str, blocks: Sequence[Block]) -> float:
     """How much of the text that a PDF page holds is not in the blocks, from 0 to 1."""
-    lines = map(_letters, text_layer.splitlines())
-    if any(block.kind == "picture" for block in blocks):
-        lines = filter(lambda line: len(line) > _LONGEST_LABEL, lines)  # type: ignore[assignment]
+    shortest = _LONGEST_LABEL + 1 if any(block.kind == "picture" for block in blocks) else 0
+    lines = (line for line in map(_letters, text_layer.splitlines()) if len(line) >= shortest)
     expected = Counter(run for line in lines for run in _runs(line))
     if expected.total() < _FEWEST_RUNS:
         return 0.0
@@ -39,12 +38,14 @@ def missing_share(text_layer: str, blocks: Sequence[Block]) -> float:
     return (expected - found).total() / expected.total()
 
 
-def without_repeats(blocks: Sequence[Block], *, anywhere: bool) -> list[Block]:
-    """No page has the same text in the same place many times. `anywhere` is for an answer that is known to loop."""
+def without_repeats(blocks: Sequence[Block], *, unfinished: bool) -> list[Block]:
+    """No page has one text in one place many times. An `unfinished` answer may also have looped down the page."""
+    totals = Counter(block.text for block in blocks)
     copies: Counter[object] = Counter()
     kept = []
     for block in blocks:
-        key = (block.kind, block.text, None if anywhere and block.text else block.box)
+        anywhere = unfinished and totals[block.text] >= _COPIES_IN_A_LOOP
+        key = (block.kind, block.text, None if anywhere else block.box)
         copies[key] += 1
         if copies[key] <= _MOST_COPIES or not (anywhere or block.box):
             kept.append(block)

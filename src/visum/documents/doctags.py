@@ -19,7 +19,7 @@ _CONTAINERS = {"otsl": "<nl>", "ordered_list": "</list_item>", "unordered_list":
 
 def read_doctags(answer: str, size: tuple[int, int]) -> tuple[list[Block], bool]:
     """The blocks on a page of this width and height, and whether they hold all of the answer's text."""
-    from docling_core.types.doc.document import ContentLayer, DoclingDocument, DocTagsDocument
+    from docling_core.types.doc import ContentLayer, DoclingDocument, DocTagsDocument, GroupItem, GroupLabel
 
     tags = re.sub(r"<[^<>]{0,60}>|<", _hide_unless_tag, answer.partition("</doctag>")[0])
     written = _letters(re.sub(r"<[^<>]*>", "", tags))
@@ -30,11 +30,16 @@ def read_doctags(answer: str, size: tuple[int, int]) -> tuple[list[Block], bool]
         document = DoclingDocument.load_from_doctags(pages)
     except (ValueError, LookupError):  # such as a table whose merged cells contradict each other
         return [], False
+    entries = document.iterate_items(
+        with_groups=True, traverse_pictures=True, included_content_layers=set(ContentLayer)
+    )
     placed: set[str] = set()
-    items = (item for item, _ in document.iterate_items(included_content_layers=set(ContentLayer)))
-    blocks = []
-    for item in _with_captions_in_place(items, document):
-        if item.self_ref not in placed:
+    blocks: list[Block] = []
+    for item in _with_captions_in_place((item for item, _ in entries), document):
+        if item.label == GroupLabel.INLINE:
+            placed.update(child.cref for child in item.children)
+            blocks += _paragraph([child.resolve(document) for child in item.children], size)
+        elif not (isinstance(item, GroupItem) or item.self_ref in placed):
             placed.add(item.self_ref)
             blocks += _blocks(item, size)
     return blocks, _letters("".join(block.marker + block.text for block in blocks)) >= written
@@ -83,8 +88,15 @@ def _with_captions_in_place(items: Iterator[Any], document: Any) -> Iterator[Any
         yield item
 
 
+def _paragraph(runs: list[Any], size: tuple[int, int]) -> Iterator[Block]:
+    """Text with formulas or code in its lines."""
+    texts = (f"${run.text}$" if run.label.value == "formula" else run.text for run in runs if run.text)
+    if text := _shown(" ".join(texts)):
+        yield Block("text", text, _box(runs[0].prov, size))
+
+
 def _blocks(item: Any, size: tuple[int, int]) -> Iterator[Block]:
-    kind, box = item.label.value, _box(item, size)
+    kind, box = item.label.value, _box(item.prov, size)
     if kind in ("picture", "chart"):
         yield Block("picture", "", box)
         chart = item.meta and item.meta.tabular_chart
@@ -94,7 +106,7 @@ def _blocks(item: Any, size: tuple[int, int]) -> Iterator[Block]:
         if item.data.table_cells:
             yield _table(item.data, box)
     elif hasattr(item, "graph"):
-        yield from (Block("text", _shown(cell.text), box) for cell in item.graph.cells)
+        yield from (Block("text", _shown(cell.text), _box([cell.prov], size)) for cell in item.graph.cells)
     elif not (text := _shown(item.text)):
         return
     elif kind in ("title", "section_header"):
@@ -119,8 +131,8 @@ def _shown(text: str) -> str:
     return text.replace(_LESS_THAN, "<").strip()
 
 
-def _box(item: Any, size: tuple[int, int]) -> Box | None:
-    if not item.prov:
+def _box(places: list[Any], size: tuple[int, int]) -> Box | None:
+    if not any(places):
         return None
-    box, across, down = item.prov[0].bbox, size[0] / _GRID, size[1] / _GRID
+    box, across, down = places[0].bbox, size[0] / _GRID, size[1] / _GRID
     return round(box.l * across), round(box.t * down), round(box.r * across), round(box.b * down)

@@ -76,7 +76,7 @@ class PageReader:
 
 def _judge(content: Content, answers: list[Answer], text_layer: str) -> _Attempt:
     endings = {answer.finish_reason for answer in answers}
-    blocks = without_repeats(content.blocks, anywhere=bool(endings - {"stop"}))
+    blocks = without_repeats(content.blocks, unfinished=bool(endings - {"stop"}))
     missing = missing_share(text_layer, blocks)
     problem = None
     if "loop" in endings or len(blocks) < len(content.blocks):
