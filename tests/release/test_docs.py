@@ -19,11 +19,14 @@ from PIL import Image
 
 import visum
 from visum.cli import build_parser, main
+from visum.cli.read import DEFAULT_MODEL
+from visum.documents import recipes
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
 TESTED_ELSEWHERE = "docs/adding-a-model.md"  # by tests/families/test_outside.py
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+STAND_IN = recipes.Recipe("stand-in", (None, "Read."), lambda _: True, options={"grammar": 'root ::= "Text"'})
 NOT_RUN = {
     r"pip install": "installs packages",
     r"^python benchmarks/|^visum bench": "is a benchmark",
@@ -71,8 +74,13 @@ def commands(block):
 def example_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    # A tiny model reads every page badly, which would be an error and take three attempts.
+    monkeypatch.setitem(recipes.RECIPES, "granite-docling", STAND_IN)
+    monkeypatch.setattr("visum.documents.reader.missing_share", lambda *_: 0)
     shutil.copytree(ROOT / "examples", "examples")
     shutil.copytree(tiny.checkpoint("smolvlm"), SMOLVLM)
+    shutil.copytree(tiny.checkpoint("smolvlm"), DEFAULT_MODEL)
     for name in ("MODEL", "nvidia/LocateAnything-3B"):
         shutil.copytree(tiny.checkpoint("locate-anything"), name)
     text, mmproj = tiny.gguf_pair("smolvlm", "q8_0")
@@ -86,6 +94,7 @@ def example_files(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", pages_with("sh"))
 def test_shell_examples(page, example_files):
     for text, words in (command for block in blocks(page, "sh") for command in commands(block)):
+        words[0] = words[0].removeprefix(".venv/bin/")
         command = list(itertools.dropwhile(lambda word: re.match(r"[A-Z_]+=", word), words))
         if command[0] == "visum":
             build_parser().parse_args(command[1:])
