@@ -34,6 +34,7 @@ NOT_RUN = {
     r"--device (cuda|mps)": "needs a GPU",
     r"^visum serve": "takes a fixed port and never ends; tests/server/test_command.py starts it",
     r"--ray|import ray": "needs a cluster; tests/batch/test_ray.py starts one",
+    r"from docling\.": "needs Docling; tests/server/test_text.py sends its requests",
 }
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*non-commercial")

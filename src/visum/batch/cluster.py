@@ -16,11 +16,11 @@ from unittest import mock
 from urllib.parse import urlsplit
 
 from visum.api.loading import load as load_model
+from visum.api.sources import open_model
 from visum.batch.identity import fingerprint
 from visum.batch.job import Line, PageJob
 from visum.batch.resume import Remaining
 from visum.batch.runner import answer_items
-from visum.checkpoint.sources import open_model
 from visum.documents.disk_set import DiskSet
 from visum.documents.inputs import Item
 from visum.errors import BackendError, Error, ModelError, RequestError

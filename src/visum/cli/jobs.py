@@ -65,8 +65,8 @@ def find_inputs(
 
 def identify(job: "PageJob", load: dict[str, Any]) -> dict[str, Any]:
     """All that decides the job's answers. It may download the model, and does not load it."""
+    from visum.api.sources import open_model
     from visum.batch.identity import job_settings
-    from visum.checkpoint.sources import open_model
 
     return job_settings(job, open_model(load["model"], load["mmproj"], progress=os.isatty(2)), load)
 
