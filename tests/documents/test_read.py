@@ -170,10 +170,10 @@ def test_a_page_that_cannot_be_drawn_is_named_and_the_others_are_read(script, ca
     save_pdf("a.pdf", *[["text"]] * 3)
     render = Document.render
     monkeypatch.setattr(Document, "render", lambda self, page, dpi: render(self, 9 if page == 2 else page, dpi))
-    assert read("a.pdf", "--review", "r.html") == 1
-    out, err = capsys.readouterr()
+    assert read("a.pdf", "-o", "new", "--review", "new/r.html") == 1
+    out, err = Path("new/a.md").read_text(), capsys.readouterr().err
     assert [part[:17] for part in out.split("\n\n")] == ["Page 1.", "> Warning: page 2", "Page 3.\n"]
-    assert "a.pdf, page 2: " in err and 'href="#page-1">a.pdf, page 2' in Path("r.html").read_text()
+    assert "a.pdf, page 2: " in err and 'href="#page-1">a.pdf, page 2' in Path("new/r.html").read_text()
 
 
 @pytest.mark.parametrize(

@@ -122,10 +122,16 @@ def _figures_folder(path: Path) -> Path:
     return path.with_name(f"{path.stem}-figures")
 
 
-def check_review(path: Path) -> None:
+def check_review(path: Path, output: Path | None) -> None:
     """A review page replaces only another page of visum's."""
     if path.suffix.lower() not in FORMS["html"].suffixes:
         raise RequestError(f"{path}: --review writes a web page. End the name with .html.")
+    if output:
+        if os.path.realpath(output) == os.path.realpath(path):
+            raise RequestError("-o and --review name the same file. Give each its own.")
+        folder = output.parent if form_of(output) else output
+        if not folder.exists() and os.path.realpath(folder) == os.path.realpath(path.parent):
+            return  # the job makes that folder
     with writing(path):
         if check_target(path).exists():
             with path.open("rb") as file:

@@ -67,9 +67,7 @@ def _execute(arguments: argparse.Namespace) -> int:
     output = None if arguments.output in (None, "-") else Path(arguments.output).expanduser()
     form = FORMS[arguments.to or (output and form_of(output)) or "markdown"]
     if arguments.review:
-        check_review(arguments.review)
-        if output and os.path.realpath(output) == os.path.realpath(arguments.review):
-            raise visum.RequestError("-o and --review name the same file. Give each its own.")
+        check_review(arguments.review, output)
     # The default model's recipe is named so that a missing extra is found before the download.
     recipe = arguments.recipe or ("granite-docling" if load["model"] == DEFAULT_MODEL else None)
     job = ReadJob(recipe, arguments.dpi, flags.generation_options(arguments))
