@@ -1,4 +1,4 @@
-"""The torch back end's speed: SmolVLM beside transformers in bfloat16, and one window pass of LocateAnything."""
+"""The torch back end's speed: SmolVLM beside transformers in bfloat16, and one draft step of LocateAnything."""
 
 import argparse
 import math
@@ -12,13 +12,16 @@ import torch
 from PIL import Image
 
 import visum
+from visum.architectures.qwen2 import Qwen2
 from visum.backends import open_backends
 from visum.backends.torch import find_gpu
-from visum.engine.frames import WINDOW
-from visum.layers.decoder import Decoder, Feed
-from visum.layers.transformer import DecoderConfig, record_decoder
+from visum.engine.decoder_runner import DecoderRunner
+from visum.engine.frames import BLOCK
+from visum.layers.decoder_graph import DecoderGraph
+from visum.layers.rope import Rope
 from visum.layers.weights import Weights
 from visum.ops.backend import complete
+from visum.ops.span import Span
 from visum.ops.tensor import Tensor
 from visum.ops.weight_types import F16
 
@@ -30,8 +33,9 @@ Speed = tuple[float, float]  # seconds from the pixels to the first token, and t
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default=find_gpu(), help="default: the first GPU")
-    parser.add_argument("--only", choices=["smolvlm", "window"])
+    gpu = find_gpu() or ("mps" if torch.backends.mps.is_available() else None)
+    parser.add_argument("--device", default=gpu, help="default: the first GPU")
+    parser.add_argument("--only", choices=["smolvlm", "draft"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--image", help="default: 640 x 480 pixels of noise")
     parser.add_argument("--tokens", type=int, default=128)
@@ -43,10 +47,10 @@ def main() -> None:
         return
     card = torch.cuda.get_device_name(arguments.device) if arguments.device.startswith("cuda") else arguments.device
     print(f"{card}, PyTorch {torch.__version__}; medians of {arguments.repeats} runs after a warm-up")
-    if arguments.only != "window":
+    if arguments.only != "draft":
         compare_with_transformers(arguments)
     if arguments.only != "smolvlm":
-        time_window_pass(arguments.device, arguments.layers, arguments.repeats)
+        time_draft_step(arguments.device, arguments.layers, arguments.repeats)
 
 
 def compare_with_transformers(arguments: argparse.Namespace) -> None:
@@ -60,7 +64,7 @@ def compare_with_transformers(arguments: argparse.Namespace) -> None:
         print(f"{name}: first token after {1000 * first:.1f} ms, then {rate:.1f} tokens/s")
         speeds.append((first, rate))
     (first, rate), (peer_first, peer_rate) = speeds
-    print(f"first token {peer_first / first:.2f} times sooner (goal: 1.5), decoding {rate / peer_rate:.2f} (goal: 4)")
+    print(f"first token {peer_first / first:.2f} times sooner, decoding {rate / peer_rate:.2f} times as fast")
 
 
 def with_visum(name: str, device: str, image: Image.Image, tokens: int) -> Callable[[], Speed]:
@@ -106,27 +110,27 @@ def with_transformers(name: str, device: str, image: Image.Image, tokens: int) -
     return answer
 
 
-def time_window_pass(device: str, layers: int, repeats: int) -> None:
-    """In hybrid mode a pass reads the last box's tokens and a window, and gives the next box."""
+def time_draft_step(device: str, layers: int, repeats: int) -> None:
+    """In hybrid mode a step reads the last box's tokens and as many more rows, and drafts the next box."""
     decoder = locate_anything_decoder(device, layers)
     state = decoder.new_state()
     while rows := min(FULL_HD_ROWS - state.length, decoder.rows_per_step):
-        complete(decoder.step([Feed(state, range(rows), wanted=0)]))
+        complete(decoder.step([Span(state, range(rows), wanted=0)]))
     seconds = []
     for _ in range(1 + repeats):
         started = time.perf_counter()
-        complete(decoder.step([Feed(state, range(2 * WINDOW), wanted=WINDOW, window=WINDOW)]))
+        complete(decoder.step([Span(state, range(2 * BLOCK), wanted=BLOCK)]))
         seconds.append(time.perf_counter() - started)
         state.rewind(FULL_HD_ROWS)
     median = statistics.median(seconds[1:])
-    print(f"window pass ({layers} layers, {FULL_HD_ROWS} rows of context): {1000 * median:.2f} ms")
-    print(f"{1 / median:.1f} boxes/s, without encoding, prefill or the reading of frames (goal: 100)")
+    print(f"draft step ({layers} layers, {FULL_HD_ROWS} rows of context): {1000 * median:.2f} ms")
+    print(f"{1 / median:.1f} boxes/s, without encoding, prefill or the reading of frames")
 
 
-def locate_anything_decoder(device: str, layers: int) -> Decoder:
+def locate_anything_decoder(device: str, layers: int) -> DecoderRunner:
     """Qwen2.5-3B's shapes, with random weights."""
     sizes: dict[str, Any] = {"width": 2048, "layers": layers, "heads": 16, "kv_heads": 2, "head_size": 128}
-    config = DecoderConfig(architecture="qwen2", eps=1e-6, rope_theta=1e6, context=32768, tied=True, **sizes)
+    config = Qwen2(eps=1e-6, rope=Rope(128, 1e6), context=32768, tied=True, window=None, **sizes)
     width, hidden = config.width, 11008
     outputs = {"attn_q": width, "attn_k": 256, "attn_v": 256}
     block: dict[str, tuple[int, ...]] = {f"{name}.bias": (size,) for name, size in outputs.items()}
@@ -139,8 +143,9 @@ def locate_anything_decoder(device: str, layers: int) -> Decoder:
     noise = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(np.float16)
     values = np.resize(noise, max(map(math.prod, shapes.values())))
     tensors = {name: Tensor(F16, shape, values[: math.prod(shape)].view(np.uint8)) for name, shape in shapes.items()}
-    program = record_decoder(config, Weights(tensors, "random weights"))
-    return Decoder(config, program, open_backends("torch", "fast", None, device))
+    graph = DecoderGraph(Weights(tensors, "random weights"), width, width)
+    graph.finish(config.forward(graph))
+    return DecoderRunner(graph, open_backends("torch", "fast", None, device))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
     python benchmarks/scaling.py images|prompt|patches -m MODEL [--mmproj FILE]
 
-`patches` needs a model that keeps a picture's size, which is LocateAnything. Memory is the whole process's peak.
+`patches` needs a model that keeps a picture's size, such as Qwen3-VL. Memory is the whole process's peak.
 Arithmetic is also given as its time at the ceilings, since attention grows fastest and has the dearest number format.
 """
 
@@ -17,7 +17,7 @@ import numpy as np
 import visum
 from visum.backends.cpu.executable import CpuExecutable
 from visum.bench.processes import own_peak_mb, run_timed
-from visum.bench.stages import FILLER, QUESTION
+from visum.bench.stages import FILLER, QUESTION, runners
 from visum.bench.work import Profile
 
 
@@ -27,7 +27,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     shapes = {"images": [(88, 1024, 3)] * times, "prompt": [], "patches": [(448, 448 * times, 3)]}[arguments.what]
     pictures = [random.integers(0, 256, shape, np.uint8) for shape in shapes if times]
     profiles = []
-    for executable in (model._encoder.executable, model._decoder.executable):
+    for executable in (runner.executable for runner in runners(model)):
         assert isinstance(executable, CpuExecutable)
         executable.profiler = Profile(executable)
         profiles.append(executable.profiler)

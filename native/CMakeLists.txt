@@ -18,8 +18,8 @@ if(CMAKE_CXX_SIMULATE_ID STREQUAL "MSVC")
   set(CMAKE_MSVC_RUNTIME_LIBRARY MultiThreaded)
 endif()
 
-set(SOURCES attention.cpp cached_attention.cpp ceilings.cpp cpu_features.cpp executor.cpp linear.cpp pack.cpp pool.cpp
-            resize.cpp rows.cpp)
+set(SOURCES ceilings.cpp cpu_features.cpp executor.cpp experts.cpp flash_attention.cpp gemm.cpp methods.cpp
+            pack.cpp paged_attention.cpp pool.cpp recurrent.cpp resize.cpp rows.cpp)
 
 # Each instruction set gets a library of its own, so that the linker cannot share an inline function between two.
 function(add_kernels name)

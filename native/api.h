@@ -11,63 +11,177 @@
 
 namespace visum {
 
-enum Status : int32_t { DONE, PAUSED, OUT_OF_MEMORY, BAD_INDEX, SYSTEM_ERROR };
-enum Kind : int32_t { EMBED, NORM, LINEAR, ATTENTION, CACHED_ATTENTION, SHORT_CONV, GATHER, INTERPOLATE, RANK };
-enum Activation : int32_t { IDENTITY, GELU, GELU_TANH, QUICK_GELU, SILU };
+constexpr int32_t ABI_VERSION = 3;  // raised with every change to this file or to a packed layout
+
+enum Status : int32_t { DONE, PAUSED, OUT_OF_MEMORY, BAD_INDEX, UNSUPPORTED, SYSTEM_ERROR };
+enum Activation : int32_t { IDENTITY, GELU, GELU_TANH, QUICK_GELU, SIGMOID, SILU, TANH };
 enum Ceiling : int32_t { FLOAT32_OPS, INT16_OPS, INT8_OPS, BYTES_READ };
 
-// A matrix of 4-byte entries, row after row.
+// A matrix of 4-byte entries. A stride of 0 repeats one row.
 struct Value {
     void* data;
-    int64_t rows, width;
+    int64_t rows, width, stride;
 
-    float* row(int64_t index) const { return static_cast<float*>(data) + index * width; }
-    const int32_t* integers() const { return static_cast<const int32_t*>(data); }
+    float* row(int64_t index) const { return static_cast<float*>(data) + index * stride; }
+    const int32_t* integers(int64_t index = 0) const { return static_cast<const int32_t*>(data) + index * stride; }
+};
+
+// Some columns of one of Call::values. A width of 0 means that there is no operand.
+struct Operand {
+    int32_t value, column, width;
+
+    explicit operator bool() const { return width; }
 };
 
 struct Matrix {
-    const uint8_t* data;  // packed for LINEAR; as the file stores it for EMBED
-    const float* bias;    // padded to whole strips, or null
+    const uint8_t* data;  // packed in panels for a GEMM; as the file stores it for an embedding table
+    const float* bias;    // padded to whole panels, or null
     int32_t type;         // its number in GGUF
-    int32_t rows;
+    int32_t rows;         // of each matrix, if it is a stack of them: they are packed one after another
 };
 
 struct Normalisation {
-    const float* weight;  // null: no normalisation
-    const float* bias;    // null: RMSNorm
+    const float *weight, *bias;  // either may be null
+    int32_t size;                // 0: no normalisation
+    int32_t centred;
     float eps;
 };
 
-// The meaning of each op is that of its namesake in src/visum/ops/program.py.
-struct Op {
-    Kind kind;
-    int32_t out, x;  // indexes into Call::values
-    int32_t second;  // the residual, rotation, given rows or gather indexes; -1 for none
-    float scale;
-    int32_t matrix_count, activation, gated;
-    Matrix matrices[3];
-    Normalisation norm, key_norm;
-    int32_t heads, kv_heads, head_size;
-    int32_t part, parts;  // a cached op's layer, or a gathered source's place, and how many of them there are
-    int32_t bicubic, antialias;
-    int32_t table_rows, table_columns;
-    const float* table;  // positions [rows, columns, width], or a convolution's kernel [rows = taps, width]
+// Rotary positions. A row of `rotation` is n cosines and n sines.
+struct Rope {
+    Operand rotation;
+    int32_t adjacent;
 };
 
+// Each op starts with this. Its meaning is that of its namesake in src/visum/ops/program.py.
+struct Op {
+    enum Kind : int32_t {
+        EMBED,
+        ELEMENTWISE,
+        NORM,
+        LINEAR,
+        HEAD_LINEAR,
+        ROUTE,
+        EXPERTS,
+        ATTENTION,
+        CACHED_ATTENTION,
+        CAUSAL_CONV,
+        DELTA_NET,
+        GATHER,
+        INTERPOLATE,
+        ARGMAX,
+    } kind;
+    Operand out;
+};
+
+struct Embed : Op {
+    Operand ids, given;
+    Matrix table;  // with null data, text rows are zeros
+    float scale, given_scale;
+};
+
+// Add, Multiply, Scale, Clamp and Activate. Each part of a Concat is a Scale by 1.
+struct Elementwise : Op {
+    enum Function : int32_t { ADD, MULTIPLY, SCALE, CLAMP, ACTIVATE } function;
+    Operand x, y;
+    float factor, lowest, highest;
+    Activation activation;
+};
+
+struct Norm : Op {
+    Operand x, residual;
+    Normalisation norm;
+};
+
+struct Linear : Op {
+    static constexpr int MOST_MATRICES = 4;
+    Operand x, residual;
+    Normalisation norm;
+    Matrix matrices[MOST_MATRICES];
+    int32_t matrix_count, gated;
+    Activation activation;
+    float scale;
+};
+
+struct HeadLinear : Op {
+    Operand x;
+    Matrix matrix;
+    int32_t heads;
+};
+
+struct Route : Op {
+    Operand x;
+    const float *weight, *choice_bias, *expert_scales;  // the last two may be null
+    int32_t experts, sigmoid;
+};
+
+struct Experts : Op {
+    Operand x, routes;
+    Matrix gate, up, down;
+    int32_t experts;
+    Activation activation;
+};
+
+struct Attention : Op {
+    Operand queries, keys, values, segments;
+    Rope rope;
+    int32_t heads;
+    float scale;
+};
+
+struct CachedAttention : Op {
+    Operand queries, keys, values, visible;
+    Rope rope;
+    Normalisation query_norm, key_norm;
+    int64_t page_offset;  // where the slot starts in each page of its group
+    int32_t group, kv_heads, key_size, value_size;
+    float scale;
+};
+
+struct CausalConv : Op {
+    Operand x, input_gate, output_gate;
+    const float* kernel;   // [taps, width]
+    int64_t state_offset;  // where the slot starts in the recurrent state, in floats
+    int32_t taps;
+    Activation activation;
+};
+
+struct DeltaNet : Op {
+    Operand queries, keys, values, betas, steps;
+    const float *decay_rate, *step_bias;
+    int64_t state_offset;  // as in CausalConv
+    int32_t key_size, value_size;
+};
+
+struct Gather : Op {
+    Operand x, indexes;
+    int32_t mean;
+};
+
+struct Interpolate : Op {
+    const float* table;  // [rows, columns, width]
+    int32_t rows, columns, bicubic, antialias, align_corners;
+};
+
+struct Argmax : Op {
+    Operand logits;
+};
+
+// One sequence's rows in a step, and its state.
 struct Span {
-    uint8_t* cache;  // visum_cache_block_bytes for every 32 slots
-    const float* conv_before;
-    float* conv_after;
-    int64_t length, rows, window;
+    uint8_t* const*
+        page_tables;  // [groups, page_count]. A page holds 32 positions, and is null once a window passed it
+    const float* recurrent_before;
+    float* recurrent_after;
+    int64_t page_count, length, rows;
 };
 
 struct Call {
-    const Op* ops;
+    const Op* const* ops;
     const Value* values;
-    const int32_t* views;
     const Span* spans;
     double* seconds;  // if not null, each op adds its time to its entry
-    int32_t op_count, view_count, span_count, grid_rows, grid_columns;
+    int32_t op_count, span_count, grid_rows, grid_columns;
 };
 
 // Where a paused run goes on. All zeros is the start.
@@ -81,18 +195,25 @@ struct PackJob {
     int32_t type, rows, columns;
 };
 
+struct BadIndex {};     // thrown inside the library, never from a task
+struct Unsupported {};  // likewise
+
 struct Engine;     // threads and a precision
 struct Workspace;  // memory that a paused run keeps
 
+VISUM_API int32_t visum_abi_version();
+VISUM_API int32_t visum_has_weight_type(int32_t type);
 VISUM_API const char* visum_instruction_sets();  // those that this CPU runs, slowest first, between spaces
 VISUM_API Engine* visum_engine_open(int32_t threads, int32_t exact);
 VISUM_API void visum_engine_close(Engine* engine);
 VISUM_API Workspace* visum_workspace_open();
 VISUM_API void visum_workspace_close(Workspace* workspace);
 
+// -1 for a type that the library lacks.
 VISUM_API int64_t visum_packed_bytes(const Engine* engine, int32_t type, int32_t rows, int32_t columns);
 VISUM_API Status visum_pack(Engine* engine, const PackJob* jobs, int32_t count);
-VISUM_API int64_t visum_cache_block_bytes(const Engine* engine, int32_t layers, int32_t kv_heads, int32_t head_size);
+// What one KV slot takes of each page.
+VISUM_API int64_t visum_kv_slot_bytes(const Engine* engine, int32_t heads, int32_t key_size, int32_t value_size);
 
 // Runs from the cursor. After about `seconds` it returns PAUSED, with the cursor moved.
 VISUM_API Status visum_run(Engine* engine, Workspace* workspace, const Call* call, Cursor* cursor, double seconds);

@@ -1,6 +1,6 @@
 // Measures what this machine can do at best, with the instructions that the tiles use.
 #include "engine.h"
-#include "tiles.h"
+#include "microkernels.h"
 
 namespace visum {
 namespace {

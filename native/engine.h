@@ -58,7 +58,11 @@ class Run {
           cursor_(cursor),
           deadline_(deadline) {}
 
-    const Value& value(int index) const { return call.values[index]; }
+    Value value(const Operand& operand) const {
+        if (!operand) return {};
+        const Value& whole = call.values[operand.value];
+        return {whole.row(0) + operand.column, whole.rows, operand.width, whole.stride};
+    }
     int threads() const { return engine_.pool.threads(); }
     bool paused() const { return paused_; }
 
@@ -94,8 +98,6 @@ class Run {
     bool paused_ = false;
 };
 
-struct BadIndex {};
-
 // Runs the body of an entry point, and turns what it throws into a status.
 template <class Body>
 Status guarded(const Body& body) {
@@ -105,19 +107,26 @@ Status guarded(const Body& body) {
         return OUT_OF_MEMORY;
     } catch (const BadIndex&) {
         return BAD_INDEX;
+    } catch (const Unsupported&) {
+        return UNSUPPORTED;
     } catch (...) {
         return SYSTEM_ERROR;
     }
 }
 
-void embed(Run& run, const Op& op);
-void norm(Run& run, const Op& op);
-void linear(Run& run, const Op& op);
-void attention(Run& run, const Op& op);
-void cached_attention(Run& run, const Op& op);
-void short_conv(Run& run, const Op& op);
-void gather(Run& run, const Op& op);
-void interpolate(Run& run, const Op& op);
-void rank(Run& run, const Op& op);
+void embed(Run& run, const Embed& op);
+void elementwise(Run& run, const Elementwise& op);
+void norm(Run& run, const Norm& op);
+void gemm(Run& run, const Linear& op);
+void head_linear(Run& run, const HeadLinear& op);
+void route(Run& run, const Route& op);
+void experts(Run& run, const Experts& op);
+void flash_attention(Run& run, const Attention& op);
+void paged_attention(Run& run, const CachedAttention& op);
+void causal_conv(Run& run, const CausalConv& op);
+void delta_net(Run& run, const DeltaNet& op);
+void gather(Run& run, const Gather& op);
+void interpolate(Run& run, const Interpolate& op);
+void argmax(Run& run, const Argmax& op);
 
 }  // namespace visum

@@ -1,17 +1,19 @@
 // The weight formats of GGUF files: how each is read from the file, and how it lies in memory once packed.
 //
-// A packed matrix is a series of strips of 32 outputs, each read from start to end as one stream. Within a strip, a
-// "line" holds 4 bytes for each of the 32 outputs, so that one broadcast input lane multiplies a whole line.
+// A matrix that is packed for the GEMM is a series of panels of 32 outputs, each read from start to end as one stream.
+// Within a panel, a "line" holds 4 bytes for each of the 32 outputs, so that one broadcast input lane multiplies a
+// whole line.
 #pragma once
+#include "api.h"
 #include "simd.h"
 
 namespace visum {
 
-constexpr int STRIP = 32;
-constexpr int LINE = 4 * STRIP;
+constexpr int PANEL = 32;
+constexpr int LINE = 4 * PANEL;
 constexpr int GROUP = 32;  // inputs that share an 8-bit scale; every row is padded to whole groups
 
-// Float formats. In `exact` a strip is [input][output] at the stored width. In `fast` it is WordChunks.
+// Float formats. In `exact` a panel is [input][output] at the stored width. In `fast` it is WordChunks.
 struct F32 {
     static constexpr int BLOCK = 1, BLOCK_BYTES = 4;
     static INLINE Floats widen(const uint8_t* from) { return load(from); }
@@ -27,13 +29,13 @@ struct BF16 {
     static INLINE Floats widen(const uint8_t* from) { return Floats(Bits(load_words(from)) << 16); }
 };
 
-// For each chunk of inputs: a line of float scales, a line of own products if SHARES_PRODUCTS, and then a line of int16
+// For each chunk of inputs: a line of float scales, a line of Winograd terms if WINOGRAD, and then a line of int16
 // pairs for every two inputs.
 // 256 products of a 12-bit weight and a 13-bit input just fit a 32-bit sum.
 struct WordChunks {
     static constexpr int CHUNK = 256, WEIGHT_LEVELS = 2047, INPUT_LEVELS = 4095;
-    static constexpr int HEADER_LINES = 1 + SHARES_PRODUCTS;
-    static constexpr int64_t strip_bytes(int64_t inputs) {
+    static constexpr int HEADER_LINES = 1 + WINOGRAD;
+    static constexpr int64_t panel_bytes(int64_t inputs) {
         return (divide_up(inputs, CHUNK) * HEADER_LINES + inputs / 2) * LINE;
     }
 };
@@ -45,7 +47,7 @@ struct Block {
     int8_t sub_scales[16], sub_minimums[16];
 };
 
-// A packed block is a header, then BITS lines for each group. The header has, for the strip's 32 outputs: the scales,
+// A packed block is a header, then BITS lines for each group. The header has, for the panel's 32 outputs: the scales,
 // the minimums, and in 256-input blocks one byte for each sub-scale and sub-minimum. A group's levels are split into
 // planes of 8, 4, 2 or 1 bits; each step of four inputs takes the next field from every byte of a plane.
 template <int BITS_, int OFFSET_, bool HAS_MINIMUM_, int SUB_BLOCK_, int BLOCK_, int BLOCK_BYTES_>
@@ -54,8 +56,8 @@ struct Quantised {
     static constexpr int BLOCK_BYTES = BLOCK_BYTES_, LARGEST = (1 << BITS) - 1;
     static constexpr bool HAS_MINIMUM = HAS_MINIMUM_, HAS_SUB_SCALES = BLOCK > SUB_BLOCK;
     static constexpr int LOW_BITS = std::bit_floor(unsigned(BITS)), HIGH_BITS = BITS - LOW_BITS;
-    static constexpr int SUB_SCALES_AT = 2 * STRIP * (1 + HAS_MINIMUM);
-    static constexpr int SUB_SCALES_BYTES = HAS_SUB_SCALES ? BLOCK / SUB_BLOCK * STRIP : 0;
+    static constexpr int SUB_SCALES_AT = 2 * PANEL * (1 + HAS_MINIMUM);
+    static constexpr int SUB_SCALES_BYTES = HAS_SUB_SCALES ? BLOCK / SUB_BLOCK * PANEL : 0;
     static constexpr bool NIBBLE_SCALES = BITS == 2;  // a sub-scale and its sub-minimum share a byte
     static constexpr int HEADER = SUB_SCALES_AT + SUB_SCALES_BYTES * (1 + (HAS_MINIMUM && !NIBBLE_SCALES));
     static constexpr int PACKED_BYTES = HEADER + BLOCK / GROUP * BITS * LINE;
@@ -69,9 +71,9 @@ struct Quantised {
 
     // `which` is 0 for scales and 1 for minimums.
     static INLINE Floats factors(const uint8_t* header, int which, int sub_block, int output) {
-        const Floats shared = load_halves(header + 2 * (which * STRIP + output));
+        const Floats shared = load_halves(header + 2 * (which * PANEL + output));
         if constexpr (!HAS_SUB_SCALES) return shared;
-        const uint8_t* own = header + SUB_SCALES_AT + sub_block * STRIP + output;
+        const uint8_t* own = header + SUB_SCALES_AT + sub_block * PANEL + output;
         if constexpr (NIBBLE_SCALES) return shared * to_floats(load_bytes(own) >> 4 * which & 15);
         return shared * to_floats(load_signed_bytes(own + which * SUB_SCALES_BYTES));
     }
@@ -183,10 +185,11 @@ struct Q6_K : Quantised<6, 32, false, 16, 256, 210> {
 template <class Format>
 constexpr bool IS_FLOAT = Format::BLOCK == 1;
 
-// Calls visit(Format{}) for a GGUF type number. Python has checked that it is one of these.
+// Calls visit(Format{}) for a GGUF type number. It throws for any other, so check a type before a task uses it.
 template <class Visit>
 auto with_format(int type, const Visit& visit) {
     switch (type) {
+        case 0: return visit(F32{});
         case 1: return visit(F16{});
         case 2: return visit(Legacy<4, false>{});
         case 3: return visit(Legacy<4, true>{});
@@ -200,15 +203,15 @@ auto with_format(int type, const Visit& visit) {
         case 14: return visit(Q6_K{});
         case 20: return visit(IQ4_NL{});
         case 30: return visit(BF16{});
-        default: return visit(F32{});
+        default: throw Unsupported{};
     }
 }
 
 template <class Format>
-constexpr int64_t strip_bytes(int64_t inputs, bool exact) {
+constexpr int64_t panel_bytes(int64_t inputs, bool exact) {
     inputs = round_up(inputs, GROUP);
     if constexpr (IS_FLOAT<Format>) {
-        return exact ? inputs * STRIP * Format::BLOCK_BYTES : WordChunks::strip_bytes(inputs);
+        return exact ? inputs * PANEL * Format::BLOCK_BYTES : WordChunks::panel_bytes(inputs);
     } else {
         return inputs / Format::BLOCK * Format::PACKED_BYTES;
     }

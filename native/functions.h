@@ -45,8 +45,25 @@ INLINE Floats activate(Floats x) {
     if constexpr (ACTIVATION == GELU) return gelu(x);
     if constexpr (ACTIVATION == GELU_TANH) return gated_by(x, x * fma(x * x, splat(0.07135481f), splat(1.5957691f)));
     if constexpr (ACTIVATION == QUICK_GELU) return gated_by(x, 1.702f * x);
+    if constexpr (ACTIVATION == SIGMOID) return gated_by(splat(1.0f), x);
     if constexpr (ACTIVATION == SILU) return gated_by(x, x);
+    if constexpr (ACTIVATION == TANH) return gated_by(splat(2.0f), x + x) - 1.0f;
     return x;
+}
+
+// Calls visit.operator()<ACTIVATION>(). It throws for an unknown activation, so no task may call it.
+template <class Visit>
+void with_activation(Activation activation, const Visit& visit) {
+    switch (activation) {
+        case IDENTITY: return visit.template operator()<IDENTITY>();
+        case GELU: return visit.template operator()<GELU>();
+        case GELU_TANH: return visit.template operator()<GELU_TANH>();
+        case QUICK_GELU: return visit.template operator()<QUICK_GELU>();
+        case SIGMOID: return visit.template operator()<SIGMOID>();
+        case SILU: return visit.template operator()<SILU>();
+        case TANH: return visit.template operator()<TANH>();
+    }
+    throw Unsupported{};
 }
 
 }  // namespace visum

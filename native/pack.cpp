@@ -1,4 +1,4 @@
-// Rearranges weights, once, into the strips that formats.h describes.
+// Rearranges weights, once, into the panels that formats.h describes.
 #include "engine.h"
 #include "formats.h"
 #include "rows.h"
@@ -9,17 +9,17 @@ namespace {
 // Each function packs one output's row into its lane of every line. A null row is padding.
 
 template <class Format>
-void pack_stored(const uint8_t* row, int inputs, int output, uint8_t* strip) {
+void pack_stored(const uint8_t* row, int inputs, int output, uint8_t* panel) {
     constexpr int SIZE = Format::BLOCK_BYTES;
     for (int i = 0; i < round_up(inputs, GROUP); i++) {
-        uint8_t* to = strip + (int64_t(i) * STRIP + output) * SIZE;
+        uint8_t* to = panel + (int64_t(i) * PANEL + output) * SIZE;
         row&& i < inputs ? std::memcpy(to, row + int64_t(i) * SIZE, SIZE) : std::memset(to, 0, SIZE);
     }
 }
 
 template <class Format>
-void pack_words(const uint8_t* row, int inputs, int output, uint8_t* strip) {
-    uint8_t* lane = strip + 4 * output;
+void pack_words(const uint8_t* row, int inputs, int output, uint8_t* panel) {
+    uint8_t* lane = panel + 4 * output;
     for (int first = 0; first < inputs; first += WordChunks::CHUNK) {
         const int count = std::min(WordChunks::CHUNK, inputs - first), padded = int(round_up(count, GROUP));
         alignas(64) float values[WordChunks::CHUNK];
@@ -27,7 +27,7 @@ void pack_words(const uint8_t* row, int inputs, int output, uint8_t* strip) {
         std::fill(values + (row ? count : 0), values + padded, 0.0f);
         if (row) read_floats<Format>(row + int64_t(first) * Format::BLOCK_BYTES, count, values);
         store(lane, quantise_words(values, padded, WordChunks::WEIGHT_LEVELS, words));
-        if constexpr (SHARES_PRODUCTS) store(lane + LINE, own_products(words, padded));
+        if constexpr (WINOGRAD) store(lane + LINE, winograd_term(words, padded));
         lane += WordChunks::HEADER_LINES * LINE;
         for (int pair = 0; pair < padded / 2; pair++, lane += LINE) std::memcpy(lane, words + 4 * pair, 4);
     }
@@ -46,20 +46,20 @@ INLINE void pack_plane(const uint8_t* levels, uint8_t* lane) {
 }
 
 template <class Format>
-void pack_levels(const uint8_t* row, int inputs, int output, uint8_t* strip) {
+void pack_levels(const uint8_t* row, int inputs, int output, uint8_t* panel) {
     Block block{};
-    for (int index = 0; index < inputs / Format::BLOCK; index++, strip += Format::PACKED_BYTES) {
+    for (int index = 0; index < inputs / Format::BLOCK; index++, panel += Format::PACKED_BYTES) {
         if (row) Format::read(row + int64_t(index) * Format::BLOCK_BYTES, block);
-        store(strip + 2 * output, block.scale);
-        if constexpr (Format::HAS_MINIMUM) store(strip + 2 * (STRIP + output), block.minimum);
-        UNROLL for (int sub = 0; sub < Format::SUB_SCALES_BYTES / STRIP; sub++) {
-            uint8_t* own = strip + Format::SUB_SCALES_AT + sub * STRIP + output;
+        store(panel + 2 * output, block.scale);
+        if constexpr (Format::HAS_MINIMUM) store(panel + 2 * (PANEL + output), block.minimum);
+        UNROLL for (int sub = 0; sub < Format::SUB_SCALES_BYTES / PANEL; sub++) {
+            uint8_t* own = panel + Format::SUB_SCALES_AT + sub * PANEL + output;
             store(own, block.sub_scales[sub]);
             if constexpr (Format::NIBBLE_SCALES) *own = uint8_t(*own | block.sub_minimums[sub] << 4);
             else if constexpr (Format::HAS_MINIMUM) store(own + Format::SUB_SCALES_BYTES, block.sub_minimums[sub]);
         }
         for (int group = 0; group < Format::BLOCK / GROUP; group++) {
-            uint8_t* lane = strip + Format::HEADER + group * Format::BITS * LINE + 4 * output;
+            uint8_t* lane = panel + Format::HEADER + group * Format::BITS * LINE + 4 * output;
             pack_plane<Format::LOW_BITS, 0>(block.levels + group * GROUP, lane);
             if constexpr (Format::HIGH_BITS > 0) {
                 pack_plane<Format::HIGH_BITS, Format::LOW_BITS>(block.levels + group * GROUP,
@@ -69,22 +69,22 @@ void pack_levels(const uint8_t* row, int inputs, int output, uint8_t* strip) {
     }
 }
 
-// Goes through the strip 256 inputs at a time, so that the lines being filled stay in the first-level cache.
+// Goes through the panel 256 inputs at a time, so that the lines being filled stay in the first-level cache.
 template <class Format>
-void pack_strip(const PackJob& job, int strip, bool exact) {
+void pack_panel(const PackJob& job, int panel, bool exact) {
     constexpr int SECTION = WordChunks::CHUNK;
     const int64_t row_bytes = int64_t(job.columns) / Format::BLOCK * Format::BLOCK_BYTES;
     constexpr int SECTION_BYTES = SECTION / Format::BLOCK * Format::BLOCK_BYTES;
     for (int first = 0; first < job.columns; first += SECTION) {
-        uint8_t* to = job.packed + strip * strip_bytes<Format>(job.columns, exact) + strip_bytes<Format>(first, exact);
+        uint8_t* to = job.packed + panel * panel_bytes<Format>(job.columns, exact) + panel_bytes<Format>(first, exact);
         const int inputs = std::min(SECTION, job.columns - first);
-        for (int output = 0; output < STRIP; output++) {
-            const int64_t index = int64_t(strip) * STRIP + output;
+        for (int output = 0; output < PANEL; output++) {
+            const int64_t index = int64_t(panel) * PANEL + output;
             const uint8_t* row = nullptr;
             if (index < job.rows) {
                 row = job.source + index * row_bytes + first / SECTION * SECTION_BYTES;
                 const int64_t ahead =
-                    first + SECTION < job.columns ? SECTION_BYTES : STRIP * row_bytes - first / SECTION * SECTION_BYTES;
+                    first + SECTION < job.columns ? SECTION_BYTES : PANEL * row_bytes - first / SECTION * SECTION_BYTES;
                 for (int line = 0; line < SECTION_BYTES; line += 64) __builtin_prefetch(row + ahead + line, 0, 2);
             }
             if constexpr (!IS_FLOAT<Format>) {
@@ -98,9 +98,14 @@ void pack_strip(const PackJob& job, int strip, bool exact) {
 
 }  // namespace
 
+int32_t visum_has_weight_type(int32_t type) {
+    return guarded([&] { return with_format(type, [](auto) { return DONE; }); }) == DONE;
+}
+
 int64_t visum_packed_bytes(const Engine* engine, int32_t type, int32_t rows, int32_t columns) {
-    return divide_up(rows, STRIP) *
-           with_format(type, [&]<class Format>(Format) { return strip_bytes<Format>(columns, engine->exact); });
+    if (!visum_has_weight_type(type)) return -1;
+    return divide_up(rows, PANEL) *
+           with_format(type, [&]<class Format>(Format) { return panel_bytes<Format>(columns, engine->exact); });
 }
 
 Status visum_pack(Engine* engine, const PackJob* jobs, int32_t count) {
@@ -108,6 +113,7 @@ Status visum_pack(Engine* engine, const PackJob* jobs, int32_t count) {
         // Tasks are large, because two threads that fault on the same huge page both clear one.
         int64_t total = 0;
         for (const PackJob* job = jobs; job < jobs + count; job++) {
+            if (!visum_has_weight_type(job->type)) return UNSUPPORTED;
             total += visum_packed_bytes(engine, job->type, job->rows, job->columns);
         }
         const int64_t task_bytes = 1 + total / (8 * engine->pool.threads());
@@ -117,18 +123,18 @@ Status visum_pack(Engine* engine, const PackJob* jobs, int32_t count) {
         };
         std::vector<Task> tasks;
         for (const PackJob* job = jobs; job < jobs + count; job++) {
-            const int strips = int(divide_up(job->rows, STRIP));
-            const int per_task = int(divide_up(task_bytes, visum_packed_bytes(engine, job->type, STRIP, job->columns)));
-            for (int first = 0; first < strips; first += per_task) {
-                tasks.push_back({job, first, std::min(first + per_task, strips)});
+            const int panels = int(divide_up(job->rows, PANEL));
+            const int per_task = int(divide_up(task_bytes, visum_packed_bytes(engine, job->type, PANEL, job->columns)));
+            for (int first = 0; first < panels; first += per_task) {
+                tasks.push_back({job, first, std::min(first + per_task, panels)});
             }
         }
         std::lock_guard lock(engine->in_use);
         engine->share(0, int(tasks.size()), 0, Clock::time_point::max(), [&](int index, uint8_t*) {
             const Task& task = tasks[size_t(index)];
             with_format(task.job->type, [&]<class Format>(Format) {
-                for (int strip = task.first; strip < task.end; strip++)
-                    pack_strip<Format>(*task.job, strip, engine->exact);
+                for (int panel = task.first; panel < task.end; panel++)
+                    pack_panel<Format>(*task.job, panel, engine->exact);
             });
         });
         return DONE;

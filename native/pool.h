@@ -12,8 +12,8 @@ namespace visum {
 
 using Clock = std::chrono::steady_clock;
 
-// Whoever is free claims the next task. The caller waits for tasks, never for threads, so a worker that is asleep or
-// descheduled holds nobody up.
+// Whoever is free claims the next task. The caller waits for tasks, never for threads, so a worker that is asleep
+// holds nobody up; one that is descheduled in the middle of a task does.
 class Pool {
   public:
     using Task = void (*)(const void* closure, int task, int thread);

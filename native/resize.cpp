@@ -7,7 +7,7 @@
 namespace visum {
 namespace {
 
-double filter_weight(const Op& op, double distance) {
+double filter_weight(const Interpolate& op, double distance) {
     if (!op.bicubic) return std::max(0.0, 1 - distance);
     const double a = op.antialias ? -0.5 : -0.75;
     if (distance < 1) return ((a + 2) * distance - (a + 3)) * distance * distance + 1;
@@ -16,13 +16,15 @@ double filter_weight(const Op& op, double distance) {
 
 // The weight of every input in one output. With antialiasing torch cuts the filter off at the edges; without, it
 // repeats the edge.
-void axis_weights(const Op& op, int inputs, int outputs, int64_t output, float* weights) {
+void axis_weights(const Interpolate& op, int inputs, int outputs, int64_t output, float* weights) {
     const double scale = double(inputs) / outputs, stretch = op.antialias ? std::max(scale, 1.0) : 1;
+    const double centre = op.align_corners ? double(output) * (inputs - 1) / std::max(outputs - 1, 1)
+                                           : (double(output) + 0.5) * scale - 0.5;
     const int margin = op.antialias ? 0 : 2;
     double total = 0;
     std::fill_n(weights, inputs, 0.0f);
     for (int source = -margin; source < inputs + margin; source++) {
-        const double weight = filter_weight(op, std::abs(source + 0.5 - (double(output) + 0.5) * scale) / stretch);
+        const double weight = filter_weight(op, std::abs(source - centre) / stretch);
         weights[std::clamp(source, 0, inputs - 1)] += float(weight);
         total += weight;
     }
@@ -50,18 +52,18 @@ INLINE void filter_bundle(const uint8_t* first, int64_t stride, const int16_t* w
 
 }  // namespace
 
-void interpolate(Run& run, const Op& op) {
-    const Value& out = run.value(op.out);
-    run.each_row(out.rows, out.width, 4 * (op.table_rows + op.table_columns), [&](int64_t cell, uint8_t* scratch) {
-        float *down = reinterpret_cast<float*>(scratch), *across = down + op.table_rows, *to = out.row(cell);
-        axis_weights(op, op.table_rows, run.call.grid_rows, cell / run.call.grid_columns, down);
-        axis_weights(op, op.table_columns, run.call.grid_columns, cell % run.call.grid_columns, across);
+void interpolate(Run& run, const Interpolate& op) {
+    const Value out = run.value(op.out);
+    run.each_row(out.rows, out.width, 4 * (op.rows + op.columns), [&](int64_t cell, uint8_t* scratch) {
+        float *down = reinterpret_cast<float*>(scratch), *across = down + op.rows, *to = out.row(cell);
+        axis_weights(op, op.rows, run.call.grid_rows, cell / run.call.grid_columns, down);
+        axis_weights(op, op.columns, run.call.grid_columns, cell % run.call.grid_columns, across);
         std::fill_n(to, out.width, 0.0f);
-        for (int row = 0; row < op.table_rows; row++) {
-            for (int column = 0; down[row] != 0 && column < op.table_columns; column++) {
+        for (int row = 0; row < op.rows; row++) {
+            for (int column = 0; down[row] != 0 && column < op.columns; column++) {
                 const float weight = down[row] * across[column];
                 if (weight == 0) continue;
-                const float* from = op.table + (int64_t(row) * op.table_columns + column) * out.width;
+                const float* from = op.table + (int64_t(row) * op.columns + column) * out.width;
                 for (int64_t i = 0; i < out.width; i++) to[i] += weight * from[i];
             }
         }

@@ -7,10 +7,11 @@
 
 namespace visum {
 
-// `to` may be `from`.
-inline void normalise(const float* from, int64_t count, const Normalisation& norm, float* to) {
+// One run of `norm.size` values. `to` may be `from`.
+inline void normalise(const float* from, const Normalisation& norm, float* to) {
+    const int64_t count = norm.size;
     Floats total{}, squares{};
-    if (norm.bias) {
+    if (norm.centred) {
         for (int64_t i = 0; i < count; i += LANES) total += load_some(from + i, count - i);
     }
     const float mean = sum_of(total) / float(count);
@@ -20,22 +21,27 @@ inline void normalise(const float* from, int64_t count, const Normalisation& nor
     }
     const float factor = 1 / std::sqrt(sum_of(squares) / float(count) + norm.eps);
     for (int64_t i = 0; i < count; i += LANES) {
-        Floats value = (load_some(from + i, count - i) - mean) * factor * load_some(norm.weight + i, count - i);
+        Floats value = (load_some(from + i, count - i) - mean) * factor;
+        if (norm.weight) value *= load_some(norm.weight + i, count - i);
         if (norm.bias) value += load_some(norm.bias + i, count - i);
         store_some(to + i, value, count - i);
     }
 }
 
-// Rotary positions on one head. Angle i turns dimensions 2i and 2i + 1 if ADJACENT, else i and i + size / 2.
+// RoPE on the start of one head. Angle i of `half` turns dimensions 2i and 2i + 1 if ADJACENT, else i and i + half.
 template <bool ADJACENT>
-void rotate(float* __restrict head, int size, const float* __restrict rotation) {
-    const int half = size / 2;
+void rotate(float* __restrict head, int half, const float* __restrict rotation) {
     for (int i = 0; i < half; i++) {
         float &first = head[ADJACENT ? 2 * i : i], &second = head[ADJACENT ? 2 * i + 1 : half + i];
         const float cos = rotation[i], sin = rotation[half + i], turned = first * cos - second * sin;
         second = second * cos + first * sin;
         first = turned;
     }
+}
+
+// Does nothing if there is no rotation.
+inline void rotate(float* head, const Value& rotation, int64_t row, bool adjacent) {
+    if (rotation.width) (adjacent ? rotate<true> : rotate<false>)(head, int(rotation.width / 2), rotation.row(row));
 }
 
 // The step between integer levels that reach `largest`. It is never zero, so that it can be divided by.
@@ -59,10 +65,10 @@ inline float quantise_words(const float* from, int count, int levels, void* to) 
     return step + sum_of(poison) * 0;
 }
 
-// What Winograd's product in tiles.h must take off for one operand: in every four int16, first times third plus second
-// times fourth. Sums wrap, harmlessly, since the final result fits.
-inline uint32_t own_products(const uint8_t* words, int count) {
-    if constexpr (!SHARES_PRODUCTS) return 0;
+// What Winograd's product in microkernels.h must take off for one operand: in every four int16, first times third plus
+// second times fourth. Sums wrap, harmlessly, since the final result fits.
+inline uint32_t winograd_term(const uint8_t* words, int count) {
+    if constexpr (!WINOGRAD) return 0;
     using Quads = uint64_t __attribute__((vector_size(4 * LANES)));
     Ints sums{};
     for (int i = 0; i < count; i += 2 * LANES) {

@@ -7,7 +7,7 @@
 //                               LARGEST = 255 stands for full-range weights, stored as int8 plus BYTE_BIAS.
 //   narrow_steps(largest)       if not 0, dot_bytes sums in 16 bits, and needs widen_sums after this many steps
 //   byte_extent                 the magnitudes that must fit a byte when inputs are rounded
-//   SHARES_PRODUCTS             whether 16-bit tiles trade half their multiplications for additions (see tiles.h)
+//   WINOGRAD             whether 16-bit tiles trade half their multiplications for additions (see microkernels.h)
 //   TILE_VECTORS, BYTE_TILE_ROWS    the tile that fits the registers
 #pragma once
 #include <algorithm>

@@ -7,10 +7,10 @@ namespace visum {
 constexpr int TILE_VECTORS = 2;
 #ifdef VISUM_VNNI
 constexpr int BYTE_TILE_ROWS = 6;
-constexpr bool SHARES_PRODUCTS = false;
+constexpr bool WINOGRAD = false;
 #else
 constexpr int BYTE_TILE_ROWS = 4;
-constexpr bool SHARES_PRODUCTS = true;
+constexpr bool WINOGRAD = true;
 #endif
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }

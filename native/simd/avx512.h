@@ -9,7 +9,7 @@
 namespace visum {
 
 constexpr int TILE_VECTORS = 2, BYTE_TILE_ROWS = 6;
-constexpr bool SHARES_PRODUCTS = false;
+constexpr bool WINOGRAD = false;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }

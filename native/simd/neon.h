@@ -6,7 +6,7 @@ namespace visum {
 
 constexpr int TILE_VECTORS = 4, BYTE_TILE_ROWS = 4;
 constexpr int BYTE_BIAS = 0;
-constexpr bool SHARES_PRODUCTS = false;
+constexpr bool WINOGRAD = false;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats max(Floats a, Floats b) { return vmaxq_f32(a, b); }

@@ -5,7 +5,7 @@ namespace visum {
 
 constexpr int TILE_VECTORS = 2, BYTE_TILE_ROWS = 4;
 constexpr int BYTE_BIAS = 0;
-constexpr bool SHARES_PRODUCTS = false;
+constexpr bool WINOGRAD = false;
 
 using Words = int16_t __attribute__((vector_size(4 * LANES)));
 

@@ -2,7 +2,7 @@ import pytest
 import tiny
 
 import visum
-from visum.layers.encoder import Encoder
+from visum.engine.encoder_runner import EncoderRunner
 
 
 @pytest.fixture(scope="module")
@@ -13,6 +13,6 @@ def model():
 @pytest.fixture
 def encoded(monkeypatch):
     """One entry for each picture that goes through the encoder."""
-    calls, encode = [], Encoder.encode
-    monkeypatch.setattr(Encoder, "encode", lambda self, views: calls.append(len(views)) or encode(self, views))
+    calls, encode = [], EncoderRunner.encode
+    monkeypatch.setattr(EncoderRunner, "encode", lambda self, views: calls.append(len(views)) or encode(self, views))
     return calls

@@ -4,7 +4,7 @@ import functools
 from dataclasses import replace
 
 import pytest
-from backends.op_cases import FLOAT32, Rounding
+from backends.harness import FLOAT32, Rounding
 
 from visum.backends.cpu import CpuBackend, abi
 
@@ -21,6 +21,12 @@ def rounding_of(isa, precision):
 
 def every_build(test):
     return every_instruction_set(pytest.mark.parametrize("precision", ROUNDING)(test))
+
+
+def outer_builds(test):
+    """For what all builds have in common, such as how work is shared out: the plainest and the one that is used."""
+    builds = [("portable", "exact"), (abi.instruction_sets()[-1], "fast")]
+    return pytest.mark.parametrize(("isa", "precision"), builds)(test)
 
 
 @functools.cache

@@ -57,6 +57,13 @@ def test_missing_kernels_are_explained(tmp_path, monkeypatch):
         abi.open_library.__wrapped__("portable")
 
 
+def test_a_library_of_another_version_is_refused(monkeypatch):
+    built = abi.ABI_VERSION
+    monkeypatch.setattr(abi, "ABI_VERSION", built + 1)
+    with pytest.raises(BackendError, match=rf"visum_portable\.so has version {built} .* needs {built + 1}\. Install"):
+        abi.open_library.__wrapped__("portable")
+
+
 # Names a C++ type as `code` names its mirror.
 PRELUDE = """
 #include <type_traits>
@@ -81,18 +88,22 @@ def code(mirror):
 def claims():
     """What abi.py believes about everything that the header declares, as C++ conditions."""
     header = HEADER.read_text()
-    for name in re.findall(r"^struct (\w+) \{", header, re.MULTILINE):
+    for name in re.findall(r"^struct (\w+)(?: : Op)? \{$", header, re.MULTILINE):
         mirror = getattr(abi, name)
         yield f"sizeof({name}) == {ctypes.sizeof(mirror)}"
         for field, kind in mirror._fields_:
             yield f"offsetof({name}, {field}) == {getattr(mirror, field).offset}"
             yield f"code<decltype({name}::{field})>() == {code(kind)}"
     for name in re.findall(r"^VISUM_API .*?(visum_\w+)\(", header, re.MULTILINE):
-        codes = ", ".join(str(code(kind)) for kind in abi._SIGNATURES[name])
+        codes = ", ".join(str(code(kind)) for kind in (abi._SIGNATURES | {"visum_abi_version": [ctypes.c_int32]})[name])
         yield f"std::is_same_v<decltype(codes({name})), Codes<{codes}>>"
-    kinds = re.search(r"enum Kind : int32_t \{(.*?)\}", header, re.DOTALL)[1].replace(",", " ").split()
-    for name in ("DONE", "PAUSED", "OUT_OF_MEMORY", "BAD_INDEX", *kinds):
+    for name in ("ABI_VERSION", "DONE", "PAUSED", "OUT_OF_MEMORY", "BAD_INDEX", "UNSUPPORTED"):
         yield f"{name} == {getattr(abi, name)}"
+    for name in ("ADD", "MULTIPLY", "SCALE", "CLAMP", "ACTIVATE"):
+        yield f"Elementwise::{name} == {getattr(abi, name)}"
+    yield f"Linear::MOST_MATRICES == {abi.MOST_MATRICES}"
+    for number, kind in enumerate(abi.KINDS):
+        yield f"Op::{re.sub('(?<=.)(?=[A-Z])', '_', kind.__name__).upper()} == {number}"
     for number, name in enumerate(abi.ACTIVATIONS):
         yield f"{(name or 'identity').upper()} == {number}"
 
@@ -100,8 +111,8 @@ def claims():
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 def test_the_mirror_matches_the_header():
     source = PRELUDE + "".join(f'static_assert({claim}, "{claim}");\n' for claim in claims())
-    assert "offsetof(Op, table)" in source
+    assert "offsetof(CachedAttention, page_offset)" in source
     assert "codes(visum_run)" in source
-    command = ["c++", "-std=c++20", "-fsyntax-only", "-include", HEADER, "-x", "c++", "-"]
+    command = ["c++", "-std=c++20", "-fsyntax-only", "-w", "-include", HEADER, "-x", "c++", "-"]
     compiler = subprocess.run(command, input=source, capture_output=True, text=True)
     assert compiler.returncode == 0, compiler.stderr

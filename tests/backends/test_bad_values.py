@@ -1,16 +1,17 @@
 """Damaged weights and inputs show in the result or raise an error. They never pass for a plausible number."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from backends.native import backend, every_build, rounding_of
-from backends.op_cases import HALVES_AT, TYPES, assert_close, case, floats_as, run_case
+from backends.harness import BAD_MASKS, BAD_TABLES, HALVES_AT, TYPES, floats_as, run_case, run_with_damaged_state
+from backends.native import backend, every_build, outer_builds, rounding_of
+from backends.op_cases import assert_close, case
 
 from visum.backends.cpu import CpuBackend
 from visum.backends.numpy import NumpyBackend
 from visum.errors import BackendError
-from visum.ops import program as ops
 from visum.ops.backend import Call, complete
 
 POISONS = (np.nan, np.inf, -np.inf, np.uint32(0xFFFFFFFF).view(np.float32))  # the last is NaN, and carries if rounded
@@ -41,7 +42,7 @@ def assert_shows(native, damaged, clean):
     "name",
     [
         *("linear-F16-heights", "linear-Q8_0-heights", "linear-Q2_K-heights", "linear-mixed-gated", "norm-layer-33"),
-        *("linear-F32-gelu", "linear-F32-gelu_tanh", "linear-Q5_1-quick_gelu", "linear-Q5_1-silu", "norm-rms-33"),
+        *("linear-F32-gelu", "linear-Q5_1-gelu_tanh", "linear-F32-quick_gelu", "linear-F32-silu", "norm-rms-33"),
     ],
 )
 def test_a_bad_input_spoils_its_row_alone(name, isa, precision):
@@ -74,8 +75,8 @@ def test_a_bad_weight_spoils_its_output_alone(type_name, isa, precision):
 @every_build
 @pytest.mark.parametrize("part", range(3), ids=["query", "key", "value"])
 @pytest.mark.parametrize("row", [0, 17, 32])
-def test_a_bad_head_spoils_its_view_alone(row, part, isa, precision):
-    original, native = case("attention-rotation-6"), backend(isa, precision)  # views of 33 and 4 rows
+def test_a_bad_head_spoils_its_segment_alone(row, part, isa, precision):
+    original, native = case("attention-adjacent-6"), backend(isa, precision)  # segments of 33 and 4 rows
     clean = run_case(native, original)
     for poison in POISONS:
         finite = assert_shows(native, with_entry(original, 0, "qkv", (row, 18 * part + 7), poison), clean)
@@ -95,9 +96,16 @@ def test_a_bad_head_spoils_its_sequence_alone(column, isa, precision):
 
 
 @every_build
-def test_slots_that_were_not_kept_are_never_read(isa, precision):
-    original, native = case("cached-windows"), backend(isa, precision)
-    first, last = original.steps[0], original.steps[-1]  # the first step's last six rows are a window
+def test_a_bad_row_spoils_only_itself_among_experts(isa, precision):
+    for poison in POISONS:
+        result = run_case(backend(isa, precision), with_entry(case("experts-floats"), -1, "x", (2, 9), poison))
+        assert np.isfinite(result).all(axis=1).tolist() == [row != 2 for row in range(40)]
+
+
+@every_build
+def test_positions_that_were_not_kept_are_never_read(isa, precision):
+    original, native = case("cached-drafts"), backend(isa, precision)
+    first, last = original.steps[0], original.steps[-1]  # the first step's last six rows are a draft
     damaged = with_entry(original, 0, "qkv0", slice(-6, None), np.nan).steps[0]
     clean, result = (run_case(native, replace(original, steps=[step, last]))[-2:] for step in (first, damaged))
     np.testing.assert_array_equal(result, clean)
@@ -105,22 +113,32 @@ def test_slots_that_were_not_kept_are_never_read(isa, precision):
 
 @every_build
 def test_values_past_float16_stay_finite_in_the_cache(isa, precision):
-    result = run_case(backend(isa, precision), with_entry(case("cached-head-8"), 0, "qkv0", (0, -1), -1e6))
+    result = run_case(backend(isa, precision), with_entry(case("cached-head-8"), 0, "qkv0", (0, -2), -1e6))
     assert result[0, 7] == {"exact": -1e6, "fast": -65504}[precision]
 
 
 @every_build
-@pytest.mark.parametrize("column", [0, 5, 16])
-@pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_a_bad_logit_spoils_the_total(poison, column, isa, precision):
-    result = run_case(backend(isa, precision), with_entry(case("rank-17"), 0, "logits", (0, column), poison))
-    assert not np.isfinite(result[0, 1])
+def test_a_nan_stays_one_through_clamps_and_activations(isa, precision):
+    for name in ("arithmetic-clamp", "arithmetic-activations-3"):
+        result = run_case(backend(isa, precision), with_entry(case(name), 0, "x", slice(None), np.nan))
+        assert np.isnan(result).all()
 
 
 @every_build
+def test_a_bad_logit_spoils_the_total(isa, precision):
+    for poison, column in itertools.product((np.nan, np.inf), (0, 5, 16)):
+        result = run_case(backend(isa, precision), with_entry(case("argmax-17"), 0, "logits", (0, 1 + column), poison))
+        assert not np.isfinite(result[0, 1])
+
+
+@outer_builds
 @pytest.mark.parametrize(
     ("name", "step", "indexes", "outside"),
-    [("embed-Q4_0", 1, "ids", (41, -4)), ("embed-F16", 0, "ids", (41, -1)), ("gather-sources", 0, "indexes", (23, -1))],
+    [
+        ("embed-Q4_0", 1, "ids", (41, -4)),
+        ("embed-F16", 0, "ids", (41, -1)),
+        ("gather-unshuffle", 0, "indexes", (23, -1)),
+    ],
 )
 def test_an_index_out_of_range_is_an_error(name, step, indexes, outside, isa, precision):
     native = backend(isa, precision)
@@ -130,6 +148,38 @@ def test_an_index_out_of_range_is_an_error(name, step, indexes, outside, isa, pr
     assert_close(run_case(native, case(name)), name, rounding_of(isa, precision))
 
 
+def with_mask(step, row):
+    return replace(step, inputs=step.inputs | {"visible": np.int32([row])})
+
+
+@outer_builds
+def test_a_mask_out_of_range_is_an_error(isa, precision):
+    original, native = case("cached-head-8"), backend(isa, precision)
+    prompt, step = original.steps  # the step's one row is at position 33
+    for row in BAD_MASKS:
+        with pytest.raises(BackendError, match="index out of range"):
+            run_case(native, replace(original, steps=[prompt, with_mask(step, row)]))
+    for hidden in (34, 2**31 - 1, -(2**31)):  # it hides nothing, as -1 does
+        result = run_case(native, replace(original, steps=[prompt, with_mask(step, (0, 34, hidden))]))
+        assert_close(result, "cached-head-8", rounding_of(isa, precision))
+
+
+@outer_builds
+@pytest.mark.parametrize("damage", BAD_TABLES)
+def test_a_page_table_out_of_range_is_an_error(damage, isa, precision):
+    with pytest.raises(BackendError, match="index out of range"):
+        run_with_damaged_state(backend(isa, precision), case("cached-long"), BAD_TABLES[damage])
+
+
+@outer_builds
+def test_segments_that_are_not_the_rows_are_an_error(isa, precision):
+    original = case("attention-adjacent-6")  # 37 rows
+    for lengths in ([33, 5], [33, 3], [38, -1], [-1, 38], [2**31 - 1, 2**31 - 1, 39], []):
+        step = replace(original.steps[0], inputs=original.steps[0].inputs | {"segments": np.int32(lengths)[:, None]})
+        with pytest.raises(BackendError, match="index out of range"):
+            run_case(backend(isa, precision), replace(original, steps=[step]))
+
+
 @pytest.mark.parametrize(
     "rows", [np.ones((2, 34), np.float32), np.ones((2, 33)), np.ones((33, 2), np.float32).T], ids=["wide", "f64", "F"]
 )
@@ -137,13 +187,3 @@ def test_an_input_of_the_wrong_layout_is_refused(rows):
     executable = CpuBackend("fast", 1).compile(case("norm-rms-33").program)
     with pytest.raises(ValueError, match="input x"):
         complete(executable.run(Call({"x": rows})))
-
-
-def test_what_the_kernels_lack_is_declined():
-    native = CpuBackend("fast", 1)
-    attention, linear = case("attention-head-8").program.ops[0], case("linear-mixed").program.ops[0]
-    cached, gather = case("cached-head-8").program.ops[0], case("gather-rows").program.ops[0]
-    assert "257" in native.declines(replace(attention, head_size=257))
-    assert "258" in native.declines(replace(cached, head_size=258))
-    assert "three" in native.declines(replace(linear, weights=(*linear.weights, linear.weights[0])))
-    assert "widths" in native.declines(replace(gather, sources=(*gather.sources, ops.Value("rows", 1))))

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -60,6 +61,65 @@ def test_auto_takes_the_device_that_torch_finds(monkeypatch, found, chain):
     monkeypatch.setattr("visum.backends.torch.find_gpu", lambda: found)
     assert kinds("auto", None) == chain
     assert kinds("auto", "cpu") == kinds("cpu", None) == ["cpu", "numpy"]
+
+
+def pretend_cards(monkeypatch, built, *cards, cuda="12.8"):
+    """A card is a compute capability, or the name of an AMD architecture. MPS is there too."""
+    import torch
+
+    def properties(index):
+        if isinstance(card := cards[index], str):
+            return SimpleNamespace(name="Card", gcnArchName=card)
+        return SimpleNamespace(name="Card", major=card // 10, minor=card % 10)
+
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.version, "hip", "6.4" if "gfx" in built else None)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(cards))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
+    monkeypatch.setattr(torch.cuda, "get_arch_list", built.split)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
+
+
+@needs_torch
+@pytest.mark.parametrize(
+    ("built", "usable", "unusable"),
+    [
+        ("sm_75 sm_80 sm_90", [75, 80, 86, 89, 90], [61, 70, 87, 100, 120]),
+        ("sm_86", [86, 89], [80]),
+        ("sm_80 compute_90", [90, 100, 120], [75]),
+        ("sm_100a compute_90a", [90, 100], [103, 120]),
+        ("compute_100f", [100, 103], [120]),
+        ("sm_87", [87], [89]),
+        ("gfx90a gfx1100", ["gfx90a:sramecc+:xnack-", "gfx1100"], ["gfx906", "gfx1101"]),
+    ],
+)
+def test_auto_takes_only_a_card_that_torch_has_kernels_for(monkeypatch, built, usable, unusable):
+    from visum.backends.torch import find_gpu
+
+    monkeypatch.setattr(gpu_probe, "gpu_likely", lambda: True)
+    for card in usable:
+        pretend_cards(monkeypatch, built, *unusable, card)
+        assert find_gpu() == f"cuda:{len(unusable)}"
+    pretend_cards(monkeypatch, built, *unusable)
+    with pytest.warns(UserWarning, match="has no kernels for the Card.* so the CPU is used"):
+        assert kinds("auto", None) == ["cpu", "numpy"]
+
+
+@needs_torch
+def test_orin_runs_desktop_code_from_cuda_13_2(monkeypatch):
+    from visum.backends.torch import find_gpu
+
+    pretend_cards(monkeypatch, "sm_80", 87, cuda="13.2")
+    assert find_gpu() == "cuda:0"
+
+
+@needs_torch
+def test_mps_is_used_only_when_named(monkeypatch):
+    pretend_cards(monkeypatch, "")
+    monkeypatch.setattr(gpu_probe, "gpu_likely", lambda: True)
+    assert kinds("auto", None) == ["cpu", "numpy"]
+    assert open_backends("torch", "fast", 1, None).chain[0].name == "torch/cpu"
 
 
 @needs_torch

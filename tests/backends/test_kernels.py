@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+from backends.harness import run_case
 from backends.native import backend, every_build, every_instruction_set, rounding_of
-from backends.op_cases import CASES, assert_close, case, run_case
+from backends.op_cases import CASES, assert_close, case
 
 from visum.backends.numpy import NumpyBackend
 from visum.ops.backend import Taps

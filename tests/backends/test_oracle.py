@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from backends.op_cases import CASES, FLOAT32, assert_close, case, normal
+from backends.harness import FLOAT32, normal
+from backends.op_cases import CASES, assert_close, case, expected
 
 from visum.backends.numpy.functions import ACTIVATIONS
 
@@ -30,19 +31,19 @@ def assert_agrees(result, name):
 def test_interpolation(name):
     (op,) = case(name).program.ops
     table = tensor(op.table).permute(2, 0, 1)[None]
-    options = {"mode": op.mode, "antialias": op.antialias, "align_corners": False}
+    options = {"mode": op.mode, "antialias": op.antialias, "align_corners": op.align_corners}
     grids = [functional.interpolate(table, step.grid, **options)[0].flatten(1).T for step in case(name).steps]
     assert_agrees(torch.cat(grids), name)
 
 
 @pytest.mark.parametrize("name", names("norm-"))
 def test_norms(name):
-    (op,), x = case(name).program.ops, joined(name, "x")
-    arguments = x, x.shape[1:], tensor(op.norm.weight)
-    if op.norm.bias is None:
-        assert_agrees(functional.rms_norm(*arguments, op.norm.eps), name)
-    else:
-        assert_agrees(functional.layer_norm(*arguments, tensor(op.norm.bias), op.norm.eps), name)
+    op, x = case(name).program.ops[-1], joined(name, "x")
+    norm, runs = op.norm, x[:, : op.out.width].unflatten(1, (-1, op.norm.size))
+    function = functional.layer_norm if norm.centred else functional.rms_norm
+    result = function(runs, [norm.size], norm.weight and tensor(norm.weight), eps=norm.eps)
+    result = (result + tensor(norm.bias) if norm.bias else result).flatten(1)
+    assert_agrees(result + x[:, -op.out.width :] if op.residual else result, name)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +52,9 @@ def test_norms(name):
         ("gelu", functional.gelu),
         ("gelu_tanh", lambda x: functional.gelu(x, approximate="tanh")),
         ("quick_gelu", lambda x: x * torch.sigmoid(1.702 * x)),
+        ("sigmoid", torch.sigmoid),
         ("silu", functional.silu),
+        ("tanh", torch.tanh),
     ],
 )
 def test_activations(activation, reference):
@@ -63,37 +66,57 @@ def heads(rows, size):
     return rows.unflatten(1, (-1, size)).transpose(0, 1)
 
 
-def test_attention_with_rotation():
-    name = "attention-rotation-72"
-    (op,), (step,) = case(name).program.ops, case(name).steps
-    turns = torch.complex(*joined(name, "rotation").chunk(2, 1))
-    queries, keys, values = heads(joined(name, "qkv"), 72).chunk(3)
-    queries, keys = (
-        torch.view_as_real(torch.complex(x[..., ::2], x[..., 1::2]) * turns).flatten(2) for x in (queries, keys)
-    )
-    mask = torch.block_diag(*(torch.ones(rows, rows) for rows in step.views)).bool()
+def turned(x, rotation, pairing):
+    """Rotary positions as a product of complex numbers."""
+    turns, width = torch.complex(*rotation.chunk(2, 1)), rotation.shape[1]
+    if pairing == "adjacent":
+        part = torch.view_as_real(torch.complex(x[..., :width:2], x[..., 1:width:2]) * turns).flatten(2)
+    else:
+        pairs = torch.complex(*x[..., :width].chunk(2, -1)) * turns
+        part = torch.cat([pairs.real, pairs.imag], -1)
+    return torch.cat([part, x[..., width:]], -1)
+
+
+@pytest.mark.parametrize("name", names("attention-halves") + names("attention-adjacent"))
+def test_attention_with_rotation(name):
+    op, (step,) = case(name).program.ops[-1], case(name).steps
+    queries, keys, values = heads(joined(name, "qkv")[:, :-1], op.queries.width // op.heads).chunk(3)
+    queries, keys = (turned(x, joined(name, "rotation"), op.pairing) for x in (queries, keys))
+    mask = torch.block_diag(*(torch.ones(rows, rows) for rows in step.inputs["segments"][:, 0])).bool()
     result = functional.scaled_dot_product_attention(queries, keys, values, mask, scale=op.scale)
     assert_agrees(result.transpose(0, 1).flatten(1), name)
 
 
-def test_cached_attention_in_chunks_is_causal_attention():
-    name = "cached-rms-norms"
-    op = case(name).program.ops[0]
-    cos, sin = (half.repeat(1, 2) for half in joined(name, "rotation").chunk(2, 1))
-    queries, keys, values = heads(joined(name, "qkv0"), 24).split([4, 2, 2])
+@pytest.mark.parametrize("name", ["cached-rms-norms", "cached-latent", "cached-halves-partial", "cached-growth"])
+def test_cached_attention_in_chunks_is_causal_attention(name):
+    op = case(name).program.ops[-1]
+    queries, keys, values, _ = joined(name, "qkv0").split([op.queries.width, op.keys.width, op.values.width, 1], 1)
 
-    def turned(x, norm):
-        x = functional.rms_norm(x, [24], tensor(norm.weight), norm.eps)
-        return x * cos + torch.cat([-x[..., 12:], x[..., :12]], -1) * sin
+    def prepared(rows, norm):
+        x = heads(rows, op.slot.key_size)
+        x = functional.rms_norm(x, [norm.size], tensor(norm.weight), norm.eps) if norm else x
+        return turned(x, joined(name, "rotation0"), op.pairing)
 
-    operands = turned(queries, op.query_norm), turned(keys, op.key_norm), values
-    result = functional.scaled_dot_product_attention(*operands, is_causal=True, scale=op.scale, enable_gqa=True)
+    operands = prepared(queries, op.query_norm), prepared(keys, op.key_norm), heads(values, op.slot.value_size)
+    mask = torch.ones(len(keys), len(keys)).tril().triu(1 - (op.slot.window or len(keys))).bool()
+    result = functional.scaled_dot_product_attention(*operands, mask, scale=op.scale, enable_gqa=True)
     assert_agrees(result.transpose(0, 1).flatten(1), name)
+
+
+def test_a_draft_sees_itself_whole_but_not_the_row_before_it():
+    name = "cached-drafts"
+    op, inputs = case(name).program.ops[-1], case(name).steps[0].inputs  # 23 rows, and a draft of 6
+    queries, keys, values = heads(tensor(inputs["qkv0"][:, :-1]), 16).split([4, 2, 2])
+    queries, keys = (turned(x, tensor(inputs["rotation0"]), op.pairing) for x in (queries, keys))
+    mask = torch.ones(29, 29).tril().bool()
+    mask[23:], mask[23:, 22] = True, False
+    result = functional.scaled_dot_product_attention(queries, keys, values, mask, scale=op.scale, enable_gqa=True)
+    np.testing.assert_allclose(expected(name)[:29], result.transpose(0, 1).flatten(1), atol=1e-5)
 
 
 @pytest.mark.parametrize("name", [name for name in names("conv-") if name.endswith("-taps")])
 def test_convolution_in_chunks_is_one_convolution(name):
-    kernel = tensor(case(name).program.ops[0].kernel)
+    kernel = tensor(case(name).program.ops[-2].kernel)
     input_gate, output_gate, signal = joined(name, "x0").T.chunk(3)
     padded = functional.pad(input_gate * signal, (kernel.shape[1] - 1, 0))
     assert_agrees((output_gate * functional.conv1d(padded, kernel[:, None], groups=len(kernel))).T, name)

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from backends.op_cases import normal, random_matrix
+from backends.harness import normal, random_matrix
 
 from visum.backends.cpu import CpuBackend, packing
 from visum.backends.numpy import NumpyBackend
@@ -16,12 +16,12 @@ TYPES = ["Q8_0", "F16", "Q4_K", "F32", "Q6_K"]
 
 @pytest.fixture
 def chain(monkeypatch):
-    monkeypatch.setattr(packing, "_STRETCH_BYTES", 1)
+    monkeypatch.setattr(packing, "_RANGE_BYTES", 1)
     monkeypatch.setattr(packing, "_BATCH_BYTES", 50_000)
     rng, program = np.random.default_rng(0), Program()
     x = program.input("x", "rows", 256)
     for name in TYPES:
-        x = program.add(Linear(Value("rows", 256), x, (random_matrix(rng, name, 256, 256),)))
+        x = program.add(Linear(Value("rows", 256), x, (random_matrix(rng, name, 256, 256),), (None,)))
     program.outputs["out"] = x
     return program, Call({"x": normal(rng, 7, 256)})
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from backends.op_cases import case, run_case
+from backends.harness import run_case
+from backends.op_cases import case
 
 from visum.backends.cpu import CpuBackend
 from visum.backends.cpu.threads import usable_cpus

@@ -8,12 +8,12 @@ import pytest
 torch = pytest.importorskip("torch", reason="the torch back end needs the gpu extra")
 
 import tiny  # noqa: E402
+from backends.gpu import DEVICE  # noqa: E402
 
 import visum  # noqa: E402
-from visum.backends.torch import find_gpu, functions  # noqa: E402
+from visum.backends.torch import interpreter  # noqa: E402
 from visum.errors import BackendError  # noqa: E402
 
-DEVICE = find_gpu() or "cpu"
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error:capturing a CUDA graph failed")
 
 
@@ -93,7 +93,7 @@ def test_a_stage_that_the_device_lacks_runs_on_the_cpu_and_says_so(monkeypatch, 
         calls.append(grid)
         if not wrong:
             raise NotImplementedError("not currently implemented for the MPS device")
-        return functions.resize(op, table, grid) + 0.01 * (len(calls) == 1)
+        return interpreter.resize(op, table, grid) + 0.01 * (len(calls) == 1)
 
     calls = []
     monkeypatch.setattr("visum.backends.torch.resize", lacking)
@@ -126,7 +126,9 @@ def test_running_out_of_memory_at_load_names_the_remedy(monkeypatch, fault):
         load(folder)
 
 
-@pytest.mark.parametrize("place", ["functions.Pass._attention", "pages.PagePool.take", "graphs.StaticSteps.run"])
+@pytest.mark.parametrize(
+    "place", ["interpreter.Interpreter._attention", "pages.PagePool.take", "graphs.StaticSteps.run"]
+)
 def test_the_model_serves_on_after_running_out_of_memory(monkeypatch, place):
     model, case = load(tiny.checkpoint("lfm2-vl")), tiny.cases("lfm2-vl")[0]
     with monkeypatch.context() as patch:
@@ -138,9 +140,9 @@ def test_the_model_serves_on_after_running_out_of_memory(monkeypatch, place):
 
 def test_a_driver_fault_is_explained_and_other_faults_are_not_hidden(monkeypatch):
     model = load(tiny.checkpoint("smolvlm"))
-    monkeypatch.setattr(functions.Pass, "_linear", raising(torch.AcceleratorError("no kernel image\nadvice")))
+    monkeypatch.setattr(interpreter.Interpreter, "_linear", raising(torch.AcceleratorError("no kernel image\nadvice")))
     with pytest.raises(BackendError, match=r"failed: no kernel image\. Check that this PyTorch build"):
         model.ask("Hello")
-    monkeypatch.setattr(functions.Pass, "_linear", raising(RuntimeError("shapes differ")))
+    monkeypatch.setattr(interpreter.Interpreter, "_linear", raising(RuntimeError("shapes differ")))
     with pytest.raises(RuntimeError, match="shapes differ"):
         model.ask("Hello")

@@ -10,19 +10,18 @@ import pytest
 
 torch = pytest.importorskip("torch", reason="the torch back end needs the gpu extra")
 
-from backends import op_cases  # noqa: E402
+from backends import harness, op_cases  # noqa: E402
+from backends.gpu import DEVICE  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils._pytree import tree_leaves  # noqa: E402
 
 from visum.backends.numpy import NumpyBackend  # noqa: E402
-from visum.backends.torch import TorchBackend, find_gpu, functions, graphs  # noqa: E402
+from visum.backends.torch import TorchBackend, attention, graphs, interpreter  # noqa: E402
 from visum.backends.torch.pages import PAGE, PagePool  # noqa: E402
 from visum.errors import BackendError  # noqa: E402
-from visum.ops.backend import Call, complete  # noqa: E402
-from visum.ops.state import Span  # noqa: E402
+from visum.ops.backend import complete  # noqa: E402
 
-DEVICE = find_gpu() or "cpu"
-PROGRAM = op_cases.case("decoder-F16").program  # attention, a convolution and a head
+PROGRAM = op_cases.case("decoder-F16").program  # full and sliding attention, a convolution and a head
 
 
 class RecordedGraph(TorchDispatchMode):
@@ -68,27 +67,21 @@ class Twins:
         if captures is not None:
             self.device.captures = captures
         self.executable, self._oracle = self.backend.compile(PROGRAM), NumpyBackend().compile(PROGRAM)
-        self.states = {}
+        self.states, self.oracle_states = {}, {}
         self._rng = np.random.default_rng(0)
 
     def step(self, *spans, finish=lambda start: complete(start()), scale=1):
-        """Each span is (sequence, rows) or (sequence, rows, window). Every row's result is compared."""
+        """Each span is a tuple of Rows' fields. Every row's result is compared."""
         rows = sum(span[1] for span in spans)
         inputs = {
-            "x": scale * op_cases.normal(self._rng, rows, 64),
-            "rotation": op_cases.random_rotation(self._rng, rows, 16),
+            "x": np.float32(scale) * harness.normal(self._rng, rows, 64),
+            "rotation": harness.random_rotation(self._rng, rows, 16),
             "wanted": np.arange(rows, dtype=np.int32)[:, None],
         }
-        for name, count, *_ in spans:
-            if name not in self.states:
-                self.states[name] = self.executable.new_state(), self._oracle.new_state()
-            for state in self.states[name]:
-                state.reserve(state.length + count)
-        calls = [Call(inputs, spans=[Span(self.states[name][i], *sizes) for name, *sizes in spans]) for i in (0, 1)]
-        result = finish(lambda: self.executable.run(calls[0]))["out"]
-        np.testing.assert_allclose(result, complete(self._oracle.run(calls[1]))["out"], atol=2e-5)
-        for span in (*calls[0].spans, *calls[1].spans):
-            span.state.length += span.rows - span.window
+        step = harness.Step(inputs, spans)
+        result = harness.run_step(PROGRAM, self.executable, self.states, step, finish)["out"]
+        expected = harness.run_step(PROGRAM, self._oracle, self.oracle_states, step)["out"]
+        np.testing.assert_allclose(result, expected, atol=2e-5)
         return result
 
     def serve(self):
@@ -98,9 +91,9 @@ class Twins:
         for _ in range(3):
             for names in ("a", "cb", "eda", "abcde", "d"):
                 self.step(*((name, 1) for name in names))
-            self.step(("a", 7, 6))
-            self.step(("b", 12, 6), ("c", 1), ("e", 16, 6))
-            self.step(("e", 2), ("d", 9, 6), ("a", 3))
+            self.step(("a", 7, 6, True))
+            self.step(("b", 12, 6, True), ("c", 1), ("e", 16, 6, True))
+            self.step(("e", 2), ("d", 9, 6, True), ("a", 3))
 
 
 @pytest.fixture
@@ -118,6 +111,23 @@ def test_a_replay_depends_on_nothing_but_its_buffers(recorded):
     Twins("cpu", captures=True).serve()
     assert sum(graph.replays for graph in recorded) == 1 + 3 * 8
     assert len(recorded) < 12
+
+
+@pytest.mark.parametrize("name", ["experts-many", "delta-forks", "cached-sliding"])
+def test_every_kind_of_layer_can_be_captured(recorded, name):
+    backend = TorchBackend("exact", 1, "cpu")
+    backend.device.captures = True
+    op_cases.assert_close(harness.run_case(backend, op_cases.case(name)), name, harness.FLOAT32)
+    assert sum(graph.replays for graph in recorded) > 2
+
+
+def test_padding_carries_no_nan_into_another_delta_state():
+    case = op_cases.case("delta-spans")
+    spans = [("a", 3), ("b", 1)]  # b's padding repeats a's first row
+    first, second = (harness.Step({n: x[:4].copy() for n, x in case.steps[0].inputs.items()}, spans) for _ in range(2))
+    first.inputs["x0"][0] = np.nan
+    result = harness.run_case(TorchBackend("exact", 1, DEVICE), replace(case, steps=[first, second]))
+    assert np.isfinite(result).all(axis=1).tolist() == [False, False, False, True] * 2
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -172,10 +182,10 @@ def test_a_failed_capture_warns_once_and_decoding_goes_on(recorded, monkeypatch,
 
 def test_a_decode_step_waits_for_the_device_once():
     twins, waits = Twins(), []
-    twins.step(("a", 7, 6), ("b", 1))
+    twins.step(("a", 7, 6, True), ("b", 1))
     wait = twins.device.wait
     twins.device.wait = lambda: (waits.append(1), wait())
-    twins.step(("a", 7, 6), ("b", 1))
+    twins.step(("a", 7, 6, True), ("b", 1))
     assert len(waits) == 1
 
 
@@ -190,7 +200,7 @@ def test_results_outlive_the_next_step(recorded):
 @pytest.mark.parametrize(("rows", "batches"), [(3, 1), (40, 2)])
 def test_a_step_dropped_at_any_pause_changes_nothing(rows, batches):
     def after_dropping_it_everywhere(start):
-        for pauses in range(1, 9 + batches):  # one after each of eight products and each batch's attention
+        for pauses in range(1, 12 + 2 * batches):  # one after each of 11 products and each batch's two attentions
             work = start()
             shares = [next(work) for _ in range(pauses)]
         assert shares == sorted(shares)
@@ -215,24 +225,24 @@ def test_work_resumes_on_other_threads_while_the_pool_moves():
             except StopIteration as finished:
                 results.append(finished.value)
 
-        for _ in range(20):
+        for _ in range(30):
             thread = threading.Thread(target=advance)
             thread.start()
             thread.join()
             if results:
                 break
             others.append(twins.executable.new_state())
-            others[-1].reserve(PAGE * twins.executable.pool.capacity // 2)
+            others[-1].reserve(PAGE * twins.executable.allocator.pools[0].capacity // 3)
         return results[0]
 
     twins.step(("a", 20), ("b", 1), ("c", 30), finish=across_threads)
-    assert twins.executable.pool.moves > 3
+    assert twins.executable.allocator.moves > 3
     twins.step(("a", 1), ("b", 1), ("c", 1))
 
 
 def test_the_hosts_settings_neither_apply_nor_change(monkeypatch):
     products = torch.backends.cuda.matmul if DEVICE.startswith("cuda") else torch.backends.mkldnn.matmul
-    kind, seen, linear = torch.device(DEVICE).type, set(), functions.functional.linear
+    kind, seen, linear = torch.device(DEVICE).type, set(), interpreter.functional.linear
 
     def settings():
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled(kind)
@@ -251,7 +261,7 @@ def test_the_hosts_settings_neither_apply_nor_change(monkeypatch):
         seen.add(products.fp32_precision)
         return linear(*operands)
 
-    monkeypatch.setattr(functions.functional, "linear", watched)
+    monkeypatch.setattr(interpreter.functional, "linear", watched)
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     torch.set_default_dtype(torch.float64)
@@ -269,12 +279,12 @@ def test_the_hosts_settings_neither_apply_nor_change(monkeypatch):
 
 def test_pages_return_and_the_pool_shrinks():
     twins = Twins(cache_bytes=0)
-    pool = twins.executable.pool
+    pool = twins.executable.allocator.pools[0]
     twins.step(("a", 70))
-    assert twins.states["a"][0].key_bytes == 2 * PAGE * 2 * 2 * 16 * 4
-    twins.states["a"][0].mark()
+    page, recurrent = PAGE * 2 * 2 * 16 * 4, 2 * 64 * 4
+    assert twins.states["a"].nbytes == 2 * 2 * page + 2 * recurrent  # the blank state and the present one
     for _ in range(50):
-        twins.states["a"][0].fork(70)
+        twins.states["a"].fork(70).reserve(1)
     assert pool.capacity < 10
     twins.executable.new_state().reserve(100 * PAGE)
     assert pool.capacity > 100
@@ -289,6 +299,19 @@ def test_one_sequences_nans_reach_no_other():
     twins.step(("a", 1), ("b", 2), ("c", 1))
     del twins.states["broken"]
     twins.step(("heir", 1))
+    for states in (twins.states, twins.oracle_states):
+        states["fork"] = states["a"].fork(1)
+    twins.step(("a", 5), scale=np.nan)  # into the page that the fork is yet to copy
+    assert np.isfinite(twins.step(("fork", 1), ("b", 1))).all()
+
+
+def test_a_sliding_layer_gathers_only_the_pages_that_it_sees(monkeypatch):
+    twins, keys, real = Twins(captures=False), [], attention.attend
+    twins.step(("a", 12 * PAGE + 5))
+    monkeypatch.setattr(attention, "attend", lambda *operands: keys.append(operands[2].shape[2]) or real(*operands))
+    twins.step(("a", 20))
+    twins.step(("a", 1))
+    assert keys == [13 * PAGE, 2 * PAGE, 16 * PAGE, 4 * PAGE]  # a short step is padded
 
 
 def test_the_pool_takes_only_what_it_needs_when_memory_is_short(monkeypatch):
@@ -316,7 +339,7 @@ def test_a_failed_step_frees_its_tensors_and_can_run_again(monkeypatch):
 
     def after_failing(start):
         with monkeypatch.context() as patch:
-            patch.setattr(functions.Pass, "_short_conv", exhaust)
+            patch.setattr(interpreter.Interpreter, "_causal_conv", exhaust)
             with pytest.raises(BackendError) as held:
                 complete(start())
         assert held.value.__traceback__
@@ -330,6 +353,6 @@ def test_a_failed_step_frees_its_tensors_and_can_run_again(monkeypatch):
 def test_a_dropped_executable_frees_the_device_at_once():
     twins = Twins()
     twins.step(("a", 1))
-    cache = weakref.ref(twins.executable.pool.data)
+    cache = weakref.ref(next(iter(twins.executable.allocator.pools[0].data.values())))
     del twins
     assert cache() is None

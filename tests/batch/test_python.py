@@ -51,7 +51,7 @@ def test_items_are_taken_as_needed_and_closing_stops_the_work(model):
     for thread in threading.enumerate():
         if thread.name.startswith("visum-batch"):
             thread.join(PATIENCE)
-    assert not model._scheduler.active and not model._scheduler.waiting
+    assert not model._engine.scheduler.active and not model._engine.scheduler.waiting
 
 
 def test_the_callable_class_takes_paths_bytes_and_pixels(model):

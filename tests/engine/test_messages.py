@@ -9,6 +9,7 @@ from visum.checkpoint.sources import open_model
 from visum.engine.messages import choose_template, render
 from visum.families.registry import open_family
 from visum.text.markers import unescape
+from visum.text.parts import Text
 
 A, B = Path("a.png"), Path("b.png")
 USER, END, ASSISTANT = "<|im_start|>user\n", "<|im_end|>\n", "<|im_start|>assistant\n"
@@ -21,8 +22,9 @@ def family():
 
 
 def rendered(prompt, images=(), system=None, raw=False, template=None):
-    stretches, pictures = render(family(), choose_template(family(), template), prompt, images, system, raw)
-    return "@".join(map(unescape, stretches)), pictures
+    parts = render(family(), choose_template(family(), template), prompt, images, system, raw)
+    text = "".join(unescape(part.text) if isinstance(part, Text) else "@" for part in parts)
+    return text, [part.source for part in parts if not isinstance(part, Text)]
 
 
 def test_pictures_given_apart_go_first():

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from visum import RequestError
+from visum.engine.decoder_runner import Prediction
 from visum.engine.options import check_options
 from visum.engine.sampling import Sampler, likeliest
-from visum.layers.decoder import Prediction
 
 
 def sampler(size, prompt=(), ends=(), top_p_first=False, **options):

@@ -11,6 +11,7 @@ import tiny
 
 import visum
 from visum.backends.cpu import executable
+from visum.engine.request import Phase
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ENDLESS = {"ignore_eos": True, "max_tokens": 10_000}
@@ -51,9 +52,9 @@ def restless_threads():
 def record_steps(model, monkeypatch):
     steps, step = [], model._decoder.step
 
-    def recording(feeds):
-        steps.append([len(feed.ids) for feed in feeds])
-        return step(feeds)
+    def recording(spans):
+        steps.append([span.rows for span in spans])
+        return step(spans)
 
     monkeypatch.setattr(model._decoder, "step", recording)
     return steps
@@ -97,7 +98,7 @@ def test_threads_that_read_close_and_drop_streams_disturb_nobody(name, short_sli
         list(pool.map(client, range(6), timeout=300))
     gc.collect()
     model.ask("Hello", max_tokens=2)
-    assert not model._scheduler.active and not model._scheduler.waiting
+    assert not model._engine.scheduler.active and not model._engine.scheduler.waiting
 
 
 def test_streams_share_steps(monkeypatch):
@@ -154,7 +155,7 @@ def test_slots_go_in_order_and_closing_frees_one_at_once():
     first.close()
     assert list(second) == []
     next(third)
-    assert not fourth._request.times
+    assert fourth._request.phase is Phase.WAIT
     with pytest.raises(visum.RequestError, match="stopped before its end"):
         first.result()
 
@@ -188,17 +189,16 @@ def test_one_requests_fault_is_raised_only_to_its_reader(monkeypatch):
         faulty.result()
 
 
-def test_ctrl_c_in_one_reader_never_cuts_another_answer_silently(monkeypatch):
-    model = load()
-    interrupted, other = model.stream("One", **ENDLESS), model.stream("Two", **ENDLESS)
+def test_ctrl_c_in_one_reader_ends_only_its_own_answer():
+    model, options = load(), {"ignore_eos": True, "max_tokens": 30}
+    other = model.stream("Two", **options)
+    next(other)
 
-    def interrupt(_):
+    def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(interrupted._request.writer, "choose", interrupt)
+    interrupted = model.stream([tiny.picture(200, 120), "word " * 200], progress=interrupt, **ENDLESS)
     with pytest.raises(KeyboardInterrupt):
         next(interrupted)
-    with pytest.raises(visum.RequestError, match="interrupted"):
-        list(other)
-    case = tiny.case("smolvlm", "text-only")
-    assert model.ask(case.prompt, max_tokens=len(case.output_ids)).output_ids == case.output_ids
+    assert bits(other.result()) == bits(load().ask("Two", **options))
+    assert not model._engine.scheduler.active

@@ -7,14 +7,12 @@ import random
 import numpy as np
 import pytest
 import tiny
-from tiny.variants import Pair, copy, edit_json, edit_tensors, family, load
+from tiny.variants import Pair, copy, edit_json, edit_tensors, load
 
-import visum
-from visum.api.convert import convert
 from visum.checkpoint.sources import open_model
 from visum.errors import ContextError, ImageError, ModelError
-from visum.families.pictures import plan_within
 from visum.families.registry import open_family
+from visum.preprocessing.plan import plan_within
 
 ODD_VALUES = [None, 0, -1, 1, 3, 10**9, 10**30, 1e308, 0.5, True, "x", [], [0], [[1], [2, 3]], {}, {"a": 1}]
 
@@ -22,7 +20,7 @@ ODD_VALUES = [None, 0, -1, 1, 3, 10**9, 10**30, 1e308, 0.5, True, "x", [], [0], 
 @pytest.mark.parametrize(
     ("name", "file", "path", "value"),
     [
-        ("smolvlm", "config", "text_config.rope_scaling", {"rope_type": "llama3", "factor": 8}),
+        ("smolvlm", "config", "text_config.rope_scaling", {"rope_type": "longrope", "factor": 8}),
         ("smolvlm", "config", "text_config.hidden_act", "relu"),
         ("smolvlm", "config", "vision_config.hidden_act", "relu"),
         ("smolvlm", "config", "text_config.num_hidden_layers", 10**12),
@@ -56,10 +54,10 @@ def test_an_unsupported_option_is_named(name, file, path, value, tmp_path):
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("llama.rope.scaling.type", "yarn", "rope.scaling.type"),
+        ("llama.rope.scaling.type", "longrope", "rope.scaling.type"),
         ("llama.expert_count", 8, "expert_count"),
         ("llama.rope.dimension_count", 8, "dimension_count"),
-        ("llama.block_count", 1, "more than the 1 blocks"),
+        ("llama.block_count", 1, r"do not call for: blk\.1\."),
         ("visum.format_version", 2, "a newer visum"),
     ],
 )
@@ -146,24 +144,3 @@ def test_weights_that_are_not_numbers(tmp_path):
         tensors["model.text_model.layers.0.mlp.up_proj.weight"][3, 5] = np.nan
     with pytest.raises(ModelError, match="not numbers"):
         load(folder).ask("Hi", max_tokens=1)
-
-
-def test_mistrals_context_ends_at_its_sliding_window(tmp_path):
-    folder = copy("llava-1.6", tmp_path)
-    with edit_json(folder / "config.json") as config:
-        config["text_config"]["sliding_window"] = 2048
-    assert (family(tiny.checkpoint("llava-1.6")).decoder.context, family(folder).decoder.context) == (8192, 2048)
-
-
-@pytest.mark.parametrize("converted", [False, True])
-def test_a_context_past_the_sliding_window_is_refused(tmp_path, converted):
-    model = copy("llava-1.6", tmp_path)
-    with edit_json(model / "config.json") as config:
-        config["text_config"]["sliding_window"] = 2048
-    if converted:
-        convert(model, "f32", tmp_path, mmproj=True)
-        model = convert(model, "f32", tmp_path)
-    assert visum.load(model).context == visum.load(model, context=2048).context == 2048
-    with pytest.raises(visum.RequestError, match=r"2049 is past the sliding window.*at most 2048"):
-        visum.load(model, context=2049)
-    assert visum.load(tiny.checkpoint("llava-1.6"), context=9000).context == 9000

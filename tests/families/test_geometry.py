@@ -11,8 +11,7 @@ from tiny.variants import family, load
 
 from visum.backends.numpy import NumpyBackend
 from visum.errors import ImageError, RequestError
-from visum.families import llava_pictures
-from visum.families.pictures import plan_within
+from visum.preprocessing.plan import plan_within
 
 
 def preprocessing(name):
@@ -92,7 +91,7 @@ def test_smolvlm_cuts_the_views_that_transformers_cuts():
     "size", [(1, 1), (384, 384), (384, 100), (99, 384), (701, 530), (31, 900), (1201, 3), (24, 15)]
 )
 def test_nanollavas_padding_in_bands_equals_plain_pillow(size, monkeypatch):
-    monkeypatch.setattr(llava_pictures, "_BAND_PIXELS", 5000)
+    monkeypatch.setattr("visum.preprocessing.square._BAND_PIXELS", 5000)
     pixels, side = tiny.noise(*size), max(size)
     square = Image.new("RGB", (side, side), (127, 127, 127))
     square.paste(Image.fromarray(pixels), ((side - size[0]) // 2, (side - size[1]) // 2))
@@ -117,6 +116,8 @@ def test_the_budget_is_never_exceeded(name):
         *np.exp(random.uniform(0, 8.8, (150, 2))).astype(int),
     ]
     for size in (tuple(map(int, size)) for size in sizes):
+        if name == "lfm2-vl" and max(size) > 2000 * min(size):
+            continue  # see the next test
         unlimited = plan_within(settings, size, None)
         assert plan_within(settings, size, unlimited.tokens).views == unlimited.views
         for budget in [ENOUGH[name], *np.exp(random.uniform(0, 8.5, 3)).astype(int).tolist()]:
@@ -125,6 +126,14 @@ def test_the_budget_is_never_exceeded(name):
             except RequestError as error:
                 least = int(re.search(r"at least (\d+) tokens", str(error))[1])
                 assert budget < least <= ENOUGH[name], (size, budget)
+
+
+@pytest.mark.parametrize("size", [(1, 200_000), (200_000, 1), (2001, 1)])
+@pytest.mark.parametrize("budget", [None, 64])
+def test_lfm2_refuses_a_picture_so_thin_that_its_view_would_outgrow_the_limit(size, budget):
+    with pytest.raises(ImageError, match=f"{size[0]}x{size[1]} picture is too thin.*2000 to 1"):
+        load(tiny.checkpoint("lfm2-vl")).ask("Read.", np.zeros((*size[::-1], 3), np.uint8), image_max_tokens=budget)
+    assert plan_within(preprocessing("lfm2-vl"), (200_000, 100), None).views[-1] == (715 * 32, 32)
 
 
 @pytest.mark.parametrize(

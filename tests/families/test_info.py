@@ -21,7 +21,7 @@ def info(capsys):
     return run
 
 
-@pytest.mark.parametrize("name", tiny.NAMES)
+@pytest.mark.parametrize("name", tiny.GGUF_NAMES)
 def test_a_checkpoint_and_its_gguf_pair_are_the_same_model(name, info, monkeypatch):
     monkeypatch.delattr(CpuBackend, "compile")  # nothing is packed
     folder, pair = info(tiny.checkpoint(name), None, "--json"), info(*tiny.gguf_pair(name), "--json")
@@ -50,7 +50,7 @@ def test_memory_and_back_ends_are_those_of_the_loaded_model(backend, precision, 
     assert facts["backend"] == model.backend
     assert facts["memory"] == {
         "weight_bytes": sum(tensor.nbytes for tensor in load_file(folder / "model.safetensors").values()),
-        "cache_bytes_per_token": state.key_bytes / 1024,
+        "cache_bytes_per_token": (state.nbytes - state.recurrent.nbytes) / 1024,
     }
 
 

@@ -8,18 +8,22 @@ import pytest
 import tiny
 from tiny.variants import Pair, ask, assert_matches, copy, edit_json, edit_tensors, family, load, shift
 
+import visum
 from visum.backends import Backends
 from visum.backends.cpu import CpuBackend
 from visum.backends.numpy import NumpyBackend
 from visum.errors import BackendError
 from visum.families import lfm2_vl
+from visum.layers.encoder_graph import EncoderGraph
 from visum.media.resample import resize
 from visum.ops.program import Interpolate
 
 
 def without_start_and_end(monkeypatch):
-    plan = lfm2_vl.SmartResize._plan
-    monkeypatch.setattr(lfm2_vl.SmartResize, "_plan", lambda self, *given: plan(replace(self, markers=False), *given))
+    plan = lfm2_vl.TilesAndThumbnail._plan
+    monkeypatch.setattr(
+        lfm2_vl.TilesAndThumbnail, "_plan", lambda self, *given: plan(replace(self, markers=False), *given)
+    )
 
 
 def halves_up(monkeypatch):
@@ -41,11 +45,12 @@ def padded(monkeypatch):
 
 
 def picture_last(monkeypatch):
-    monkeypatch.setattr(lfm2_vl.Lfm2Vl, "tidy", lambda self, parts: parts[::-1])
+    monkeypatch.setattr(lfm2_vl.Lfm2Vl, "normalise_parts", lambda self, parts: parts[::-1])
 
 
 def without_antialiasing(monkeypatch):
-    monkeypatch.setitem(lfm2_vl._NAFLEX, "antialias", False)
+    resized = EncoderGraph.resized_positions
+    monkeypatch.setattr(EncoderGraph, "resized_positions", lambda *given, antialias: resized(*given))
 
 
 @pytest.mark.parametrize(
@@ -79,7 +84,8 @@ class Plain(CpuBackend):
 def test_a_back_end_without_antialiasing_hands_the_stage_on(monkeypatch):
     plain, case = Plain("exact", 1), tiny.case("lfm2-vl", "strip")
     monkeypatch.setattr("visum.api.loading.open_backends", lambda *_: Backends([plain, NumpyBackend()]))
-    answer = ask(load(tiny.checkpoint("lfm2-vl")), case)
+    with pytest.warns(UserWarning, match="lacks antialiasing.*runs on NumPy"):
+        answer = ask(visum.load(tiny.checkpoint("lfm2-vl")), case)
     assert answer.backend == {"encode": plain.name, "positions": "numpy", "decode": plain.name}
     assert shift(answer, case) < 1e-4
     assert load(tiny.checkpoint("locate-anything")).backend["positions"] == plain.name  # it needs no antialiasing
@@ -149,6 +155,6 @@ def test_one_tile_at_most_means_no_splitting(tmp_path):
 
 
 def test_a_q8_0_projector_mixes_types():
-    tensors = family(*tiny.gguf_pair("lfm2-vl", "q8_0")).tensors
+    tensors = family(*tiny.gguf_pair("lfm2-vl", "q8_0")).files.tensors
     names = "v.blk.0.ffn_up", "v.blk.0.ffn_down", "v.patch_embd", "v.position_embd"
     assert [tensors[f"{name}.weight"].type.name for name in names] == ["Q8_0", "F16", "F32", "F32"]

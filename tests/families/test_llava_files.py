@@ -99,9 +99,9 @@ def test_other_projectors_are_refused_by_name(kind, tmp_path):
         load(*pair.save())
 
 
-def test_files_of_different_families_are_refused():
+def test_files_of_different_families_are_refused(tmp_path):
     with pytest.raises(ModelError, match="goes with a lfm2 text model, not with llama"):
-        load(tiny.gguf_pair("llava-1.5")[0], tiny.gguf_pair("lfm2-vl")[1])
+        load(Pair("llava-1.5", tmp_path).save()[0], tiny.gguf_pair("lfm2-vl")[1])
 
 
 def test_a_checkpoint_that_transformers_saved_again(tmp_path):
@@ -116,8 +116,20 @@ def test_a_checkpoint_that_transformers_saved_again(tmp_path):
 @pytest.mark.parametrize(("name", "first", "patches"), [("llava-1.5", 1, 576), ("nanollava", 0, 729)])
 def test_the_decoder_gets_exactly_the_patch_rows(name, first, patches, monkeypatch):
     case, model = tiny.case(name, "picture"), load(tiny.checkpoint(name), cache_mb=0)
-    groups = model._encoder._groups((round(patches**0.5),) * 2)
-    assert groups.ravel().tolist() == list(range(first, first + patches))
+    graph, make_inputs = model._encoder.graph, model._encoder.inputs
     assert shift(ask(model, case), case) < 1e-4
-    monkeypatch.setattr(model._encoder, "_groups", lambda grid: np.maximum(groups - 1, 0))
+    if first:
+        inputs = make_inputs([tiny.picture(336, 336)])
+        assert inputs["blocks of 1"].ravel().tolist() == list(range(1, 1 + patches))
+        shifted = {"blocks of 1": inputs["blocks of 1"] - 1}
+        monkeypatch.setattr(model._encoder, "inputs", lambda views: make_inputs(views) | shifted)
+    else:
+        encode = model._encoder.encode
+
+        def shifted(views):
+            rows = yield from encode(views)
+            return rows[np.maximum(np.arange(patches) - 1, 0)]
+
+        monkeypatch.setattr(model._encoder, "encode", shifted)
+    assert graph.first_patch_row == first
     assert shift(ask(model, case), case) > 1e-3

@@ -12,6 +12,7 @@ import visum
 from visum.checkpoint.gguf_file import GgufFile
 
 every_family = pytest.mark.parametrize("name", tiny.NAMES)
+every_gguf_family = pytest.mark.parametrize("name", tiny.GGUF_NAMES)
 
 
 def short_cases(name):
@@ -19,8 +20,9 @@ def short_cases(name):
 
 
 @every_family
-@pytest.mark.parametrize(("precision", "tolerance"), [("exact", EXACT), ("fast", 0.05)])
-def test_native(name, precision, tolerance):
+@pytest.mark.parametrize("precision", ["exact", "fast"])
+def test_native(name, precision):
+    tolerance = EXACT if precision == "exact" else 0.05 * tiny.MODELS[name].slack
     assert_matches(load(tiny.checkpoint(name), precision=precision), tiny.cases(name), tolerance)
 
 
@@ -39,26 +41,24 @@ def test_parallel_box_decoding(mode):
         assert answer.forward_passes == case.extra["forward_passes"][mode], case.name
 
 
-@every_family
+@every_gguf_family
 def test_f32_gguf(name):
     assert_matches(load(*tiny.gguf_pair(name)), tiny.cases(name))
 
 
-@every_family
+@every_gguf_family
 @pytest.mark.parametrize(("outtype", "tolerance"), [("f16", 0.02), ("bf16", 0.15), ("q8_0", 0.3)])
 def test_narrower_gguf(name, outtype, tolerance):
     """Rounded weights may choose another token, so the reference's first token is looked up among the likeliest."""
     pair = tiny.gguf_pair(name, outtype)
-    assert GgufFile(pair[0]).tensors["blk.1.ffn_up.weight"].type.name == outtype.upper()
-    assert (
-        GgufFile(pair[1]).tensors["mm.model.fc.weight" if name == "smolvlm" else "mm.2.weight"].type.name
-        == outtype.upper()
-    )
+    for file, prefix in zip(pair, ("blk.", "mm."), strict=True):
+        tensors = [tensor for key, tensor in GgufFile(file).tensors.items() if key.startswith(prefix)]
+        assert max(tensors, key=lambda tensor: np.prod(tensor.shape)).type.name == outtype.upper()
     model = load(*pair)
     for case in short_cases(name):
         (piece,) = model.stream(case.prompt, max_tokens=1, top_logprobs=5, decode="slow")
         logprobs = {token.id: token.logprob for token in piece.alternatives}
-        assert logprobs[case.output_ids[0]] == pytest.approx(case.logprobs[0], abs=tolerance)
+        assert logprobs[case.output_ids[0]] == pytest.approx(case.logprobs[0], abs=tolerance * tiny.MODELS[name].slack)
 
 
 def save_narrow(path, tensors, kind):

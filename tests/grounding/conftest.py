@@ -5,7 +5,7 @@ import pytest
 import tiny
 
 import visum
-from visum.layers.decoder import Decoder, Prediction
+from visum.engine.decoder_runner import DecoderRunner, Prediction
 
 
 @pytest.fixture(scope="session")
@@ -14,7 +14,9 @@ def load():
 
     def load(*files, **settings):
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            return visum.load(*files or [tiny.checkpoint("locate-anything")], **{"cache_mb": 0} | settings)
+            return visum.load(
+                *files or [tiny.checkpoint("locate-anything")], **{"cache_mb": 0, "threads": 1} | settings
+            )
 
     return load
 
@@ -26,11 +28,11 @@ def model(load):
 
 @pytest.fixture
 def script(model, monkeypatch):
-    """Replace what the decoder predicts. `script(*passes)` returns a list that gains each pass's Feed.
+    """Replace what the decoder predicts. `script(*passes)` returns a list that gains each pass's Span.
 
     A pass is its wanted rows. A row is a token's spelling, or some spellings with their chances.
     """
-    real_step, family = Decoder.step, model._family
+    real_step, family = DecoderRunner.step, model._family
 
     def predict(row, size):
         logits = np.full(size, -1e4, np.float32)
@@ -40,18 +42,18 @@ def script(model, monkeypatch):
         return Prediction(logits, int(logits.argmax()), 0.0)
 
     def script(*passes):
-        feeds = []
+        spans = []
 
         def step(decoder, given):
             (real,) = yield from real_step(decoder, given)
             if not real:
                 return [[]]
-            rows = passes[len(feeds)]
+            rows = passes[len(spans)]
             rows = rows.split() if isinstance(rows, str) else rows
-            feeds.extend(given)
+            spans.extend(given)
             return [[predict(row, decoder.vocabulary) for row, _ in zip(rows, real, strict=True)]]
 
-        monkeypatch.setattr(Decoder, "step", step)
-        return feeds
+        monkeypatch.setattr(DecoderRunner, "step", step)
+        return spans
 
     return script

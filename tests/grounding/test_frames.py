@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from visum.engine.frames import DOUBTFUL, read_frame, use_frame
-from visum.families.base import BoxTokens
+from visum.grounding.box_tokens import BoxTokens
 
 # Coordinate n is token n, so frames read as they are written.
 MASK, NULL, END, NONE, BOX, BOX_END, REF, REF_END, A, B, C, D, E = range(2000, 2013)
@@ -114,18 +114,18 @@ def test_stray_coordinates_do_not_turn_a_stop_into_a_box(stop, hybrid):
     [
         ([NULL, 1, 2, 3, 4, BOX_END], [END], "stop"),
         ([END, A, B, C, D, E], [END], "stop"),
-        (EMPTY, [BOX, NONE, BOX_END], "window"),
-        ([BOX, NONE, 1, 2, 3, A], [BOX, NONE, BOX_END], "window"),
-        ([BOX, 0, 2, 3, 1000, BOX_END], [BOX, 0, 2, 3, 1000, BOX_END], "window"),
-        ([BOX, 1, 2, BOX_END, NULL, NULL], [BOX, 1, 2, BOX_END], "window"),
-        ([BOX, 1, 2, BOX_END, 3, BOX_END], [BOX, 1, 2, BOX_END], "window"),
-        ([REF, A, REF_END, NULL, B, NULL], [REF, A, REF_END], "window"),
-        ([REF, A, REF_END, REF_END, NULL, NULL], [REF, A, REF_END], "window"),
-        ([REF, A, B, REF_END, REF_END, REF_END], [REF, A, B, REF_END, REF_END], "window"),
-        ([REF, REF_END, REF_END, A, B, C], [REF, REF_END, REF_END, A, B, C], "window"),
-        ([REF_END, NULL, NULL, NULL, NULL, NULL], [REF_END], "window"),
-        ([A, B, END, C, NULL, NULL], [A, B, END, C], "window"),
-        ([1, 2, 3, 4, BOX_END, NULL], [1, 2, 3, 4, BOX_END], "window"),
+        (EMPTY, [BOX, NONE, BOX_END], "block"),
+        ([BOX, NONE, 1, 2, 3, A], [BOX, NONE, BOX_END], "block"),
+        ([BOX, 0, 2, 3, 1000, BOX_END], [BOX, 0, 2, 3, 1000, BOX_END], "block"),
+        ([BOX, 1, 2, BOX_END, NULL, NULL], [BOX, 1, 2, BOX_END], "block"),
+        ([BOX, 1, 2, BOX_END, 3, BOX_END], [BOX, 1, 2, BOX_END], "block"),
+        ([REF, A, REF_END, NULL, B, NULL], [REF, A, REF_END], "block"),
+        ([REF, A, REF_END, REF_END, NULL, NULL], [REF, A, REF_END], "block"),
+        ([REF, A, B, REF_END, REF_END, REF_END], [REF, A, B, REF_END, REF_END], "block"),
+        ([REF, REF_END, REF_END, A, B, C], [REF, REF_END, REF_END, A, B, C], "block"),
+        ([REF_END, NULL, NULL, NULL, NULL, NULL], [REF_END], "block"),
+        ([A, B, END, C, NULL, NULL], [A, B, END, C], "block"),
+        ([1, 2, 3, 4, BOX_END, NULL], [1, 2, 3, 4, BOX_END], "block"),
     ],
 )
 def test_frames_that_both_modes_use_alike(given, appended, after, hybrid):
@@ -145,7 +145,7 @@ def test_frames_that_both_modes_use_alike(given, appended, after, hybrid):
     ],
 )
 def test_a_malformed_box_is_kept_by_fast_mode_and_finished_by_hybrid(given, coordinates):
-    assert use_frame(given, TOKENS, hybrid=False) == (given, "window")
+    assert use_frame(given, TOKENS, hybrid=False) == (given, "block")
     assert use_frame(given, TOKENS, hybrid=True) == (given[: 1 + coordinates], "token")
 
 

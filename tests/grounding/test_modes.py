@@ -77,20 +77,23 @@ def test_scripted_passes(model, script, mode, passes, text):
 
 
 def test_a_box_costs_one_pass_of_twelve_rows(model, script):
-    feeds = script(WHOLE, STOP)
+    spans = script(WHOLE, STOP)
     box, mask = model.ask("Hi", decode="fast").output_ids[:6], model._family.box_tokens.mask
-    assert (feeds[1].ids, feeds[1].window) == ([*box, box[-1], *[mask] * 5], 6)
+    assert spans[1].ids == [*box, box[-1], *[mask] * 5]
+    copied = spans[1].positions[5, 0]  # the block sees itself, and everything but the row that it copies
+    assert spans[1].positions[6:, 0].tolist() == list(range(copied, copied + 6))
+    assert spans[1].visible[5:].tolist() == [[0, copied + 1, -1], *[[0, copied + 7, copied]] * 6]
 
 
 def test_verified_mode_keeps_its_guesses_after_one_wrong_coordinate(model, script):
-    feeds = script(
+    spans = script(
         f"<box> {WHOLE}",
         "<1> <20> a a a a <box> <5> <6> <7> <8> </box>",
         f"<3> <4> </box> <box> <5> <6> <7> <8> </box> <|im_end|> {STOP}",
     )
     answer = model.ask("Hi")
     assert answer.text == "<box><1><20><3><4></box><box><5><6><7><8></box>"
-    assert feeds[2].ids[:-6] == answer.output_ids[2:-1]
+    assert spans[2].ids[:-6] == answer.output_ids[2:-1]
 
 
 def test_verified_mode_runs_at_most_two_frames_ahead(model, script):

@@ -10,7 +10,7 @@ import tiny
 from safetensors.numpy import load_file, save_file
 
 from visum.api.convert import convert
-from visum.engine import strategies
+from visum.engine import box_decoding
 
 PROMPT = [tiny.picture(84, 56), "Point to: the button."]
 LENGTH = 24
@@ -69,8 +69,8 @@ def slow(model, prompt=PROMPT, **options):
 
 
 def test_every_limit(random_model, monkeypatch):
-    guessed, next_guesses = [], strategies._next_guesses
-    monkeypatch.setattr(strategies, "_next_guesses", lambda *a: guessed.append(next_guesses(*a)) or guessed[-1])
+    guessed, next_draft = [], box_decoding._next_draft
+    monkeypatch.setattr(box_decoding, "_next_draft", lambda *a: guessed.append(next_draft(*a)) or guessed[-1])
     for limit in range(LENGTH + 1):
         guessed.clear()
         verified = random_model.ask(PROMPT, max_tokens=limit, decode="verified")
@@ -94,7 +94,7 @@ def test_guesses_that_are_right_for_a_while(random_model, monkeypatch):
         return guesses
 
     guesses = []
-    monkeypatch.setattr(strategies, "_next_guesses", guess)
+    monkeypatch.setattr(box_decoding, "_next_draft", guess)
     verified = random_model.ask(PROMPT, max_tokens=60)
     assert outcome(verified) == outcome(whole)
     assert verified.forward_passes < 30
@@ -156,7 +156,7 @@ def test_a_prompt_that_ends_in_a_picture(random_model, monkeypatch, closed):
     if not closed:
         tokenizer = type(random_model._family.tokenizer)
         encode = tokenizer.encode_stretches
-        monkeypatch.setattr(tokenizer, "encode_stretches", lambda self, texts: [*encode(self, texts)[:-1], []])
+        monkeypatch.setattr(tokenizer, "encode_stretches", lambda *given, limit: [*encode(*given)[:-1], []])
     prompt = ["Look: ", tiny.picture(84, 56)]
     verified = random_model.ask(prompt, raw=True, max_tokens=LENGTH)
     assert (verified.prompt_ids[-1] != random_model._family.placeholder) == closed

@@ -143,10 +143,10 @@ def test_many_choices_leave_a_slot_for_others(monkeypatch):
     gate = Gate(model, monkeypatch)
     with serving(model, parallel=3) as server, ThreadPoolExecutor() as pool:
         many = pool.submit(server.chat, n=3, temperature=1.0, seed=1)
-        eventually(lambda: model._scheduler.active)
+        eventually(lambda: model._engine.scheduler.active)
         other = pool.submit(server.chat, "Hi there, you")
         eventually(load_is(server, 2, 0))
-        eventually(lambda: len({request.prompt_length for request in list(model._scheduler.active)}) == 2)
+        eventually(lambda: len({request.prompt_length for request in list(model._engine.scheduler.active)}) == 2)
         gate.open.set()
         assert bits(other.result()) == expected("Hi there, you")
         assert bits(many.result(), 2) == expected("Hello", temperature=1.0, seed=3)

@@ -113,13 +113,13 @@ def test_a_client_that_leaves_frees_its_slot_or_its_place_in_the_queue(stream, m
     gate = Gate(model, monkeypatch)
     with serving(model, parallel=1, queue=1) as server:
         with post_and_wait(server, body(stream=stream)):
-            eventually(lambda: model._scheduler.active)
+            eventually(lambda: model._engine.scheduler.active)
             with post_and_wait(server, body(stream=stream)):
                 eventually(load_is(server, 1, 1))
             eventually(load_is(server, 1, 0))
         eventually(load_is(server, 0, 0))
         eventually(lambda: server.metric("visum_responses_total", route=CHAT, status="499") == 2 - stream)
-        assert not model._scheduler.active
+        assert not model._engine.scheduler.active
         gate.open.set()
         assert bits(server.chat()) == expected("Hello")
 
@@ -138,7 +138,7 @@ def test_stopping_lets_answers_finish_within_the_bound(in_time, monkeypatch):
     gate = Gate(model, monkeypatch)
     with serving(model, shutdown_seconds=120 if in_time else 0.2) as server, ThreadPoolExecutor() as pool:
         whole, streamed = pool.submit(server.chat), pool.submit(server.chat, stream=True)
-        eventually(lambda: len(model._scheduler.active) == 2)
+        eventually(lambda: len(model._engine.scheduler.active) == 2)
         server.server.should_exit = True
         eventually(lambda: not server.server.servers[0].is_serving())
         if in_time:

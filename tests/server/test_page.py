@@ -106,7 +106,7 @@ def test_text_streams_in_and_escape_stops_it(page, monkeypatch):
         expect(page.get_by_role("button", name="Stop")).to_be_visible()
         page.keyboard.press("Escape")
         expect(page.locator(".timings")).to_have_text("Stopped")
-        eventually(lambda: not model._scheduler.active)
+        eventually(lambda: not model._engine.scheduler.active)
 
 
 def test_a_bad_file_is_explained_and_can_be_taken_out(page):

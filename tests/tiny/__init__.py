@@ -1,4 +1,4 @@
-"""Tiny models with the real families' layouts, and their reference's answers (see make_answers.py).
+"""Tiny models with the real families' layouts, and their reference's answers (see families/ and make_answers.py).
 
 Checkpoints and GGUF pairs are written once per process and shared: copy one before changing it.
 """
@@ -15,9 +15,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tiny.checkpoints import OUTSIDE, WRITERS
+from tiny import families
 
-NAMES = tuple(WRITERS)
+MODELS = families.find()
+NAMES = tuple(name for name, model in MODELS.items() if model.built_in)
+GGUF_NAMES = tuple(name for name in NAMES if MODELS[name].gguf)
 ANSWERS = Path(__file__).parent / "answers"
 
 
@@ -45,7 +47,7 @@ def _scratch() -> Path:
 def checkpoint(name: str) -> Path:
     folder = _scratch() / name
     folder.mkdir(exist_ok=True)
-    (WRITERS | OUTSIDE)[name](folder)
+    MODELS[name].write(folder)
     return folder
 
 

@@ -16,45 +16,9 @@ from torchvision.transforms.v2 import InterpolationMode, functional
 
 import tiny
 from tiny import references
-from tiny.locate_reference import LocateAnything
+from tiny.families import MARGIN
 
 LIMIT = 12  # tokens in an answer
-MARGIN = 0.1  # the least lead of a chosen token, so that rounding never decides one
-
-_COMMON = {
-    "picture": [(200, 120), "What is in this picture?"],
-    "tall": [(45, 301), "Read the text: café 12345, 中文."],
-    "two-pictures": ["Compare ", (24, 15), " and ", (90, 91), " in one line."],
-    "text-only": ["What is the total of {seed} and 80?"],
-    "stops-early": ["{word}"],
-}
-_LFM2 = _COMMON | {
-    "halves": [(432, 400), "Read it."],  # 13.5 and 12.5 tokens a side
-    "strip": [(1030, 90), "Read it."],  # under 16 patches high
-    "tiled": [(1100, 500), "Read it."],
-}
-PROMPTS = {
-    "smolvlm": _COMMON | {"large": [(701, 530), "Read it."]},
-    "lfm2-vl": _LFM2,
-    "lfm2.5-vl": _LFM2,
-    "llava-1.5": _COMMON | {"large": [(701, 530), "Read it."]},
-    "llava-1.6": _COMMON | {"tiled": [(701, 530), "Read it."]},
-    "nanollava": _COMMON | {"large": [(701, 530), "Read it."], "text-only": ["Spell {word}"]},
-    "granite-vision": _COMMON
-    | {"tiled": [(451, 300), "Read it."], "two-pictures": ["See", (24, 15), (45, 301), "{word}"]},
-    "deepseek-vl": {name: _COMMON[name] for name in ("picture", "tall", "two-pictures")},
-}
-_FIND = "Locate all the instances that matches the following description: "
-# The stored decoder was fitted to these prompts with other pictures, so most answers here are broken boxes.
-LOCATE_PROMPTS = {
-    "picture": [(451, 300), _FIND + "cat</c>dog."],
-    "two-labels": [(600, 400), _FIND + "cup</c>spoon."],
-    "line": [(1024, 88), "Please locate the text referred as total."],
-    "ocr": [(640, 480), "Detect all the text in box format."],
-    "speck": [(24, 15), "Locate a single instance that matches the following description: dog."],
-    "tall": [(130, 700), "Point to: the button."],
-    "two-pictures": [(24, 15), (451, 300), "Point to: the cat in the second image."],
-}
 
 
 def find_case(reference, name, outline, first_seed):
@@ -78,26 +42,6 @@ def write(name, entries):
 def with_runs(case):
     runs = [(token, len(list(run))) for token, run in itertools.groupby(case["prompt_ids"])]
     return case | {"prompt_ids": [token if count == 1 else [token, count] for token, count in runs]}
-
-
-def locate_answers():
-    """The text-only answer was made by NVIDIA's own code. It is kept, and the reference must reproduce it."""
-    reference = LocateAnything(tiny.checkpoint("locate-anything"))
-    kept = next(case for case in tiny.stored("locate-anything") if case["name"] == "text-only")
-    again = reference.answer(kept["prompt"]) | reference.parallel_answers(kept["prompt"])
-    assert all(again[key] == kept[key] for key in ("output_ids", "fast_ids", "hybrid_ids", "forward_passes"))
-    found = []
-    for name, outline in LOCATE_PROMPTS.items():
-        for seed in range(100):
-            parts = [part if isinstance(part, str) else [*part, seed] for part in outline]
-            prompt = tiny.prompt_of(parts)
-            answer = reference.answer(prompt)
-            if answer["min_margin"] >= MARGIN and len(answer["output_ids"]) > 4:
-                found.append(with_runs({"name": name, "prompt": parts} | answer | reference.parallel_answers(prompt)))
-                break
-        else:
-            raise SystemExit(f"no seed suits the case {name}")
-    return [*found, kept]
 
 
 def resampling():
@@ -143,19 +87,22 @@ def smolvlm_views():
         yield {"size": size, "long_side": long_side, "split": split, "grid": grid, "views": views}
 
 
-OTHERS = {"locate-anything": locate_answers, "resampling": resampling, "smolvlm-views": smolvlm_views}
+OTHERS = {"resampling": resampling, "smolvlm-views": smolvlm_views}
 
 
 def answers(name):
     if name in OTHERS:
         return list(OTHERS[name]())
-    reference = (references.NanoLlava if name == "nanollava" else references.Transformers)(tiny.checkpoint(name))
+    model = tiny.MODELS[name]
+    if model.answers:
+        return [with_runs(case) for case in model.answers()]
+    reference = model.reference(tiny.checkpoint(name))
     stored = tiny.stored(name) if (tiny.ANSWERS / f"{name}.json").exists() else []
     seeds = {case["name"]: case["seed"] for case in stored}  # searching on from these keeps a rerun short
-    return [with_runs(find_case(reference, *entry, seeds.get(entry[0], 0))) for entry in PROMPTS[name].items()]
+    return [with_runs(find_case(reference, *entry, seeds.get(entry[0], 0))) for entry in model.prompts.items()]
 
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    for name in sys.argv[1:] or [*PROMPTS, *OTHERS]:
+    for name in sys.argv[1:] or [*tiny.MODELS, *OTHERS]:
         write(name, answers(name))

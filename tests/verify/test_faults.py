@@ -7,10 +7,12 @@ import pytest
 import tiny
 from PIL import Image
 
-from visum.families import lfm2_vl, llava, llava_pictures, smolvlm
-from visum.layers.decoder import Decoder
-from visum.layers.encoder import Encoder
+from visum.engine.decoder_runner import DecoderRunner
+from visum.families import lfm2_vl, llava, smolvlm
+from visum.layers.encoder_graph import EncoderGraph
+from visum.layers.graph import gather
 from visum.media import resample
+from visum.preprocessing import square
 
 
 def assert_found(report, stage, *phrases):
@@ -19,13 +21,17 @@ def assert_found(report, stage, *phrases):
     assert all(phrase in first["cause"] for phrase in phrases), first["cause"]
 
 
-def test_positions_without_antialiasing(verify, monkeypatch):
-    monkeypatch.setitem(lfm2_vl._NAFLEX, "antialias", False)
+@pytest.fixture
+def plain_table_resize(monkeypatch):
+    resized = EncoderGraph.resized_positions
+    monkeypatch.setattr(EncoderGraph, "resized_positions", lambda *arguments, **options: resized(*arguments))
+
+
+def test_positions_without_antialiasing(verify, plain_table_resize):
     assert_found(verify("lfm2-vl", size=(640, 120)), "position embeddings", "16x16", "without antialiasing")
 
 
-def test_sweep_finds_what_the_users_picture_cannot_show(verify, monkeypatch):
-    monkeypatch.setitem(lfm2_vl._NAFLEX, "antialias", False)
+def test_sweep_finds_what_the_users_picture_cannot_show(verify, plain_table_resize):
     report = verify("lfm2-vl", "--sweep", size=(320, 320))
     assert_found(report, "position embeddings", "without antialiasing")
     differing = {tuple(picture["size"]) for picture in report["pictures"] if picture["cause"]}
@@ -50,7 +56,7 @@ def test_size_rounded_down_changes_the_token_count(verify, monkeypatch):
 
 
 def test_size_rounded_up_under_a_crop(verify, monkeypatch):
-    monkeypatch.setattr(llava_pictures, "int", lambda side: int(side) + 1, raising=False)
+    monkeypatch.setattr(square, "int", lambda side: int(side) + 1, raising=False)
     assert_found(verify("llava-1.5", size=(151, 100)), "pixels", "displaced", "rounded the other way")
 
 
@@ -58,7 +64,7 @@ def test_padding_for_stretching(verify, monkeypatch):
     def pad(pixels, size, name, backend):
         scale = min(size[0] / pixels.shape[1], size[1] / pixels.shape[0])
         fitted = round(pixels.shape[1] * scale), round(pixels.shape[0] * scale)
-        return llava_pictures._centre(resample.resize(pixels, fitted, name, backend), size, (0, 0, 0))
+        return square.centre_on(resample.resize(pixels, fitted, name, backend), size, (0, 0, 0))
 
     monkeypatch.setattr(lfm2_vl, "resize", pad)
     assert_found(verify("lfm2-vl", size=(451, 300)), "pixels", "visum pads the picture where the reference stretches")
@@ -78,8 +84,13 @@ def test_missing_start_and_end_tokens(verify, edited_pair):
     ],
 )
 def test_patch_rows_shifted_by_one(verify, monkeypatch, name, step, phrase):
-    groups = Encoder._groups
-    monkeypatch.setattr(Encoder, "_groups", lambda *a: np.minimum(groups(*a) + step, groups(*a).max()))
+    def merge(graph, x, side):
+        def blocks(grid):
+            return np.minimum(grid.blocks(side) + step, grid.blocks(side).max())
+
+        return gather(x, graph.indexes("blocks", "tokens", side**2, blocks))
+
+    monkeypatch.setattr(EncoderGraph, "merge", merge)
     assert_found(verify(name), "projected rows", phrase)
 
 
@@ -106,14 +117,14 @@ def test_pillow_for_torchvision(verify, monkeypatch):
 
 
 def test_tiles_in_another_order(verify, monkeypatch):
-    cut = smolvlm.pictures.cut_tiles
-    monkeypatch.setattr(smolvlm.pictures, "cut_tiles", lambda *a: cut(*a)[::-1])
+    cut = smolvlm.cut_tiles
+    monkeypatch.setattr(smolvlm, "cut_tiles", lambda *a: cut(*a)[::-1])
     assert_found(verify("smolvlm"), "pixels", "another order")
 
 
 def test_wrong_padding_colour(verify, monkeypatch):
-    centre = llava_pictures._centre
-    monkeypatch.setattr(llava_pictures, "_centre", lambda pixels, size, _: centre(pixels, size, (122, 116, 104)))
+    centre = square.centre_on
+    monkeypatch.setattr(square, "centre_on", lambda pixels, size, _: centre(pixels, size, (122, 116, 104)))
     assert_found(verify("nanollava"), "pixels", "(122, 116, 104), against (127, 127, 127)")
 
 
@@ -154,12 +165,12 @@ def test_one_value_that_is_no_number(verify, edited_pair, tensor, stage, value):
 
 
 def test_state_lost_after_the_prompt(verify, monkeypatch):
-    step = Decoder.step
+    step = DecoderRunner.step
 
-    def forgetful(self, feeds):
-        return step(self, [replace(feed, state=self.new_state()) if len(feed.ids) == 1 else feed for feed in feeds])
+    def forgetful(self, spans):
+        return step(self, [replace(span, state=self.new_state()) if len(span.ids) == 1 else span for span in spans])
 
-    monkeypatch.setattr(Decoder, "step", forgetful)
+    monkeypatch.setattr(DecoderRunner, "step", forgetful)
     assert_found(verify("smolvlm"), "answer", "KV cache")
 
 

@@ -1,22 +1,21 @@
 """Writing a checkpoint as the GGUF pair that visum and llama.cpp read."""
 
 import os
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from visum.api.sources import open_model
+from visum.api.sources import open_model, warn_of_unknown_keys
 from visum.checkpoint.folder import Checkpoint
 from visum.checkpoint.gguf_file import is_gguf, peek_architecture
 from visum.checkpoint.gguf_writer import write_gguf
 from visum.engine.generation import generation_metadata
 from visum.errors import ModelError, RequestError
 from visum.families.base import Family
-from visum.families.decoders import decoder_to_gguf
-from visum.families.registry import FORMAT_KEY, FORMAT_VERSION, open_family
-from visum.families.towers import tower_to_gguf
+from visum.families.registry import FAMILY_KEY, FORMAT_KEY, FORMAT_VERSION, open_family
 from visum.ops.tensor import Tensor
 from visum.ops.weight_types import BF16, F16, F32, Q8_0, WeightType
 from visum.text.gguf_tokenizer import to_gguf
@@ -48,8 +47,11 @@ def convert(
     if path.is_dir():
         path = _destination(path / f"{'mmproj-' if mmproj else ''}{checkpoint.name}-{outtype.lower()}.gguf", mmproj)
     family = open_family(checkpoint)
-    used = family.record().weights.used
-    tensors = {name: tensor for name, tensor in used.items() if name.startswith(_VISION_PREFIXES) == mmproj}
+    recording = family.record()
+    warn_of_unknown_keys(family)
+    tensors = {
+        name: tensor for name, tensor in recording.weights.used.items() if name.startswith(_VISION_PREFIXES) == mmproj
+    }
 
     metadata: dict[str, Any] = {
         "general.type": "mmproj" if mmproj else "model",
@@ -57,18 +59,20 @@ def convert(
         "general.file_type": file_type,
         "general.quantization_version": 2,
         FORMAT_KEY: FORMAT_VERSION,
+        FAMILY_KEY: family.name,
     }
     if family.licence:
         name, notice = family.licence
         warnings.warn(notice, stacklevel=2)
         metadata |= {"general.license": "other", "general.license.name": name, "general.description": notice}
-    if mmproj:
-        metadata |= {"clip.projector_type": family.projector_type}
-        metadata |= tower_to_gguf(family.tower, family.projector, tensors) | family.mmproj_metadata()
-    else:
-        settings, tensors = decoder_to_gguf(family.decoder, tensors)
-        metadata |= settings | _text_metadata(family, tensors)
-    typed = {name: (tensor, _stored_type(name, tensor, weight_type)) for name, tensor in tensors.items()}
+    entries = _vision_entries(family, tensors) if mmproj else _text_entries(family, tensors)
+    metadata |= {key: value for key, value in entries.items() if not isinstance(value, Tensor)}
+    tensors |= {name: value for name, value in entries.items() if isinstance(value, Tensor)}
+    unquantised = "|".join(part.unquantised for part in family.parts)
+    typed = {
+        name: (t, F32 if re.fullmatch(unquantised, name) else _stored_type(t, weight_type))
+        for name, t in tensors.items()
+    }
     write_gguf(path, "clip" if mmproj else family.decoder.architecture, metadata, typed, progress)
     return path
 
@@ -88,17 +92,41 @@ def _destination(outfile: str | os.PathLike[str] | None, mmproj: bool) -> Path:
     return path
 
 
-def _text_metadata(family: Family, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+def _vision_entries(family: Family, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    entries = {
+        "clip.projector_type": family.projector_type,
+        "clip.has_vision_encoder": True,
+        "clip.vision.projection_dim": family.decoder.width,
+        "clip.vision.feed_forward_length": _feed_forward_length(tensors, "v.blk"),
+    }
+    for part in (family.tower, family.projector, family.preprocessing):
+        entries |= part.gguf_entries("clip.vision.")
+    return entries | family.mmproj_metadata()
+
+
+def _feed_forward_length(tensors: Mapping[str, Tensor], prefix: str) -> int:
+    """llama.cpp wants it stated; visum takes it from the tensors."""
+    pattern = re.compile(rf"{re.escape(prefix)}\.\d+\.ffn_down\.weight")
+    return next((tensors[name].shape[-1] for name in filter(pattern.fullmatch, tensors)), 0)
+
+
+def _text_entries(family: Family, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     kept = {"eos_token_id": sorted(family.end_tokens)} | generation_metadata(family.generation)
+    prefix = f"{family.decoder.architecture}."
     return (
-        to_gguf(family.tokenizer, tensors["token_embd.weight"].shape[0], family.end_tokens)
+        {
+            f"{prefix}vocab_size": tensors["token_embd.weight"].shape[0],
+            f"{prefix}feed_forward_length": _feed_forward_length(tensors, "blk"),
+        }
+        | family.decoder.gguf_entries(prefix)
+        | to_gguf(family.tokenizer, tensors["token_embd.weight"].shape[0], family.end_tokens)
         | {"tokenizer.chat_template": family.template.source}
         | {f"visum.generation.{key}": value for key, value in kept.items()}
     )
 
 
-def _stored_type(name: str, tensor: Tensor, wanted: WeightType) -> WeightType:
+def _stored_type(tensor: Tensor, wanted: WeightType) -> WeightType:
     """llama.cpp reads only matrices in other types than F32, and Q8_0 needs rows of whole blocks."""
-    if len(tensor.shape) != 2 or name.endswith(("position_embd.weight", "shortconv.conv.weight")):
+    if len(tensor.shape) != 2:
         return F32
     return F16 if tensor.shape[1] % wanted.block else wanted

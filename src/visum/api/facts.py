@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 from visum.api.sources import open_model
@@ -12,7 +12,7 @@ from visum.checkpoint.folder import Checkpoint
 from visum.families.base import Family
 from visum.families.registry import open_family
 from visum.ops.backend import Precision
-from visum.ops.state import StateShape
+from visum.ops.state import StateLayout
 from visum.ops.tensor import Tensor
 
 _CHECKPOINT_SETTINGS = ("config.json", "processor_config.json", "preprocessor_config.json")
@@ -29,15 +29,14 @@ def gather_facts(
     """Plain data, ready for JSON. docs/models.md describes the keys."""
     source = open_model(model, mmproj, progress=progress)
     family = open_family(source)
-    programs = family.record()
+    recording = family.record()
     _ = family.template  # a missing one is a correction
-    stages = {"encode": programs.encoder, "positions": programs.positions, "decode": programs.decoder}
-    backend = {stage: backends.choose(program).name for stage, program in stages.items() if program}
+    backend = {stage: backends.choose(program).name for stage, program in recording.stages.items()}
 
-    used = programs.weights.used
+    used = recording.weights.used
     vision = {name: tensor for name, tensor in used.items() if name.startswith(("v.", "mm."))}
     text = {name: tensor for name, tensor in used.items() if name not in vision}
-    state = StateShape.of(programs.decoder)
+    state = StateLayout.of(recording.decoder.program)
     value_bytes = 4 if precision == "exact" or backend["decode"] == "numpy" else 2
     checkpoint = isinstance(source, Checkpoint)
     files = [source.folder] if isinstance(source, Checkpoint) else [source.text.path, source.mmproj.path]
@@ -48,23 +47,32 @@ def gather_facts(
         "licence": family.licence[1] if family.licence else None,
         "tower": _settings(family.tower),
         "projector": _settings(family.projector),
-        "decoder": _settings(family.decoder) | {"vocabulary": used["token_embd.weight"].shape[0]},
+        "decoder": {"architecture": family.decoder.architecture}
+        | _settings(family.decoder)
+        | {"vocabulary": used["token_embd.weight"].shape[0]},
         "preprocessing": {"method": type(family.preprocessing).__name__} | _settings(family.preprocessing),
         "weight_types": {"vision": _bytes_by_type(vision), "text": _bytes_by_type(text)},
         "memory": {
             "weight_bytes": sum(tensor.nbytes for tensor in used.values()),
-            "cache_bytes_per_token": 2 * state.attention_layers * state.kv_heads * state.head_size * value_bytes,
+            "cache_bytes_per_token": state.values_per_token() * value_bytes,
         },
         "backend": backend,
         "assumed": _assumed(family),
-        "corrected": family.corrections,
+        "corrected": family.files.corrections,
+        "unknown": family.unknown_keys,
         "unrecorded": [] if checkpoint else list(family.unrecorded),
     }
 
 
-def _settings(config: Any) -> dict[str, Any]:
-    values = {field.name: getattr(config, field.name) for field in fields(config) if field.repr}
-    return {name: sorted(value) if isinstance(value, frozenset) else value for name, value in values.items()}
+def _settings(config: Any, prefix: str = "") -> dict[str, Any]:
+    """Settings within settings, such as the rope's, are named after both."""
+    settings: dict[str, Any] = {}
+    for name, value in ((field.name, getattr(config, field.name)) for field in fields(config) if field.repr):
+        if is_dataclass(value):
+            settings |= _settings(value, f"{prefix}{name}_")
+        else:
+            settings[prefix + name] = sorted(value) if isinstance(value, frozenset) else value
+    return settings
 
 
 def _bytes_by_type(tensors: Mapping[str, Tensor]) -> dict[str, int]:

@@ -8,18 +8,18 @@ import time
 import warnings
 
 from visum.api.model import Model
-from visum.api.sources import open_model, preset_of
+from visum.api.sources import open_model, preset_of, warn_of_unknown_keys
 from visum.backends import open_backends
 from visum.checkpoint.folder import Checkpoint
 from visum.checkpoint.settings import Settings
+from visum.engine.decoder_runner import DecoderRunner
+from visum.engine.encoder_runner import EncoderRunner
 from visum.engine.generation import check_generation
 from visum.engine.messages import choose_template
 from visum.engine.options import check_number
 from visum.errors import Error, RequestError
 from visum.families.base import Family
-from visum.families.registry import open_family
-from visum.layers.decoder import Decoder
-from visum.layers.encoder import Encoder
+from visum.families.registry import check_vocabulary, open_family
 from visum.ops.backend import Precision
 
 MOST_THREADS = 1024
@@ -57,28 +57,27 @@ def load(
     backends = open_backends(backend, precision, threads, device)
     source = open_model(model, mmproj, progress=progress, refresh=refresh)
     family = open_family(source)
-    if context and (window := family.decoder.sliding_window) and context > window:
-        raise RequestError(
-            f"a context of {context} is past the sliding window of {model}, which visum does not compute. "
-            f"Use a context (-c) of at most {window}."
-        )
     preset = preset_of(source, model, own_template=chat_template is not None)
     if preset.generation:
         family.generation = Settings({**family.generation.values, **preset.generation}, f"{model}'s Modelfile")
     check_generation(family.generation)
-    if not context and preset.context:
-        context = min(preset.context, family.decoder.sliding_window or preset.context)
-    programs = family.record()
+    context = context or preset.context
+    if context and context > family.decoder.context:
+        warnings.warn(
+            f"{model} was trained on {family.decoder.context} positions, and answers may decay past them.", stacklevel=2
+        )
+    recording = family.record()
+    warn_of_unknown_keys(family)
     template = None if chat_template is None else choose_template(family, chat_template)
     if family.licence:
         warnings.warn(family.licence[1], stacklevel=2)
     # Packing runs in native code, without the GIL, so the tokenizer is built meanwhile.
     reader = threading.Thread(target=_read_text_parts, args=(family,), daemon=True)
     reader.start()
-    encoder = Encoder(family.tower, programs.weights, programs.encoder, programs.positions, backends)
-    decoder = Decoder(family.decoder, programs.decoder, backends)
+    encoder = EncoderRunner(recording.encoder, backends)
+    decoder = DecoderRunner(recording.decoder, backends)
     reader.join()
-    family.token(family.tokenizer.eos_token or family.end_token)
+    check_vocabulary(family)
     return Model(
         family,
         template or family.template,

@@ -1,6 +1,7 @@
 """A loaded model."""
 
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Unpack
@@ -9,25 +10,30 @@ from visum.api.conversation import Conversation
 from visum.api.grounding import Findings, read_findings, task_prompt
 from visum.api.stream import Progress, Stream
 from visum.backends import Backends
+from visum.engine.box_decoding import choose_mode, start_strategy
 from visum.engine.caches import Caches
+from visum.engine.decoder_runner import DecoderRunner
+from visum.engine.encoder_runner import EncoderRunner
+from visum.engine.engine_thread import EngineThread
 from visum.engine.messages import Images, Message, Prompt, as_list, render, spaces_answers
 from visum.engine.options import Options, check_options, with_sampling_defaults
-from visum.engine.prompt import prepare
+from visum.engine.prompt import PreparedPrompt, prepare
 from visum.engine.request import Request
 from visum.engine.results import Answer
 from visum.engine.scheduler import Scheduler
-from visum.engine.strategies import choose_mode, start_strategy
 from visum.engine.writer import Writer
 from visum.errors import RequestError
 from visum.families.base import Family
-from visum.layers.decoder import IMAGE_ROW, Decoder
-from visum.layers.encoder import Encoder
 from visum.media.images import ImageSource, read_image
+from visum.ops.span import IMAGE_ROW
 from visum.text.template import ChatTemplate
 
 if TYPE_CHECKING:
     from visum.documents.pages import Document, Page
     from visum.media.files import FileSource
+
+_MANY_PATCHES = 16384  # in one view, whose cost grows with their square
+_SHORTEST_WAIT = 2  # seconds, that is worth a warning
 
 
 class Model:
@@ -38,8 +44,8 @@ class Model:
         family: Family,
         template: ChatTemplate,
         backends: Backends,
-        encoder: Encoder,
-        decoder: Decoder,
+        encoder: EncoderRunner,
+        decoder: DecoderRunner,
         *,
         name: str,
         context: int,
@@ -55,7 +61,7 @@ class Model:
         self.backend = encoder.stages | decoder.stages
         self._family, self._template, self._host = family, template, backends.host
         self._encoder, self._decoder = encoder, decoder
-        self._scheduler = Scheduler(encoder, decoder, parallel)
+        self._engine = EngineThread(Scheduler(encoder, decoder, parallel))
         self._caches = Caches(cache_bytes)
         self._load_seconds = load_seconds
         self._default_system = system
@@ -161,6 +167,17 @@ class Model:
     def _spaces_answers(self) -> bool:
         return spaces_answers(self._family, self._template)
 
+    def _warn_of_long_encoding(self, prompt: PreparedPrompt) -> None:
+        for image in dict.fromkeys(run.image for run in prompt.runs):
+            large = [view for view in image.plan.views if self._encoder.patches(view) > _MANY_PATCHES]
+            if image.rows is None and (seconds := sum(map(self._encoder.estimate_seconds, large))) >= _SHORTEST_WAIT:
+                wait = f"{seconds / 60:.0f} minutes" if seconds >= 100 else f"{seconds:.0f} seconds"
+                warnings.warn(
+                    f"a picture takes {image.plan.tokens:,} tokens at {self.family}'s own limit, and encoding it will "
+                    f"take about {wait}. --image-max-tokens 1024 (image_max_tokens) is far quicker, with less detail.",
+                    stacklevel=4,
+                )
+
     def _start(
         self,
         prompt: Prompt,
@@ -178,7 +195,7 @@ class Model:
         caches = caches if options.get("cache_prompt", True) else Caches(0)
         prepared = prepare(
             family,
-            *render(family, self._template, prompt, images, system, raw, self._default_system),
+            render(family, self._template, prompt, images, system, raw, self._default_system),
             add_bos=family.tokenizer.adds_bos and (family.raw_prompt_has_bos or not raw),
             budget=options.get("image_max_tokens"),
             context=self.context,
@@ -186,6 +203,8 @@ class Model:
             host=self._host,
             cache=caches.images,
         )
+        if "image_max_tokens" not in options:
+            self._warn_of_long_encoding(prepared)
         prompt_ids = [family.placeholder if token == IMAGE_ROW else token for token in prepared.ids]
         writer = Writer(family, options, prompt_ids, self.context - len(prompt_ids), vocabulary)
         request = Request(prepared, writer, start_strategy(mode, writer, family.box_tokens), caches)
@@ -208,4 +227,9 @@ class Model:
             finished(writer.message_text())
             return answer
 
-        return Stream(self._scheduler, request, progress, summarise)
+        return Stream(self._engine, request, progress, summarise)
+
+
+def runners(model: Model) -> tuple[EncoderRunner, DecoderRunner]:
+    """For `visum bench`, which times single steps and profiles ops. It is no part of the public interface."""
+    return model._encoder, model._decoder

@@ -8,6 +8,7 @@ from visum.checkpoint.folder import Checkpoint
 from visum.checkpoint.ollama import OllamaPair
 from visum.checkpoint.ollama_preset import Preset
 from visum.checkpoint.pairing import GgufPair
+from visum.families.base import Family
 from visum.families.registry import open_family
 
 
@@ -34,6 +35,14 @@ def preset_of(source: Checkpoint | GgufPair, name: object, own_template: bool) -
     if unapplied := ", ".join(source.preset.unapplied):
         warnings.warn(f"{name}: visum does not apply its {unapplied}, so answers may not be Ollama's.", stacklevel=3)
     return source.preset
+
+
+def warn_of_unknown_keys(family: Family) -> None:
+    if family.unknown_keys:
+        names = ", ".join(name[:80] for name in family.unknown_keys[:20])
+        warnings.warn(
+            f"{family.origin}: visum does not know, and so does not apply, the settings {names}.", stacklevel=3
+        )
 
 
 def _check(preview: Checkpoint | GgufPair) -> None:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -28,6 +29,9 @@ class Backends:
         for backend in self.chain:
             lack = next(filter(None, map(backend.declines, program.ops)), None)
             if lack is None:
+                if reasons and backend.name == "numpy":
+                    cause = "; ".join(reasons)
+                    warnings.warn(f"{cause}. That part of the model runs on NumPy, many times slower.", stacklevel=2)
                 return backend
             reasons.append(f"{backend.name} lacks {lack}")
         raise BackendError(f"no back end can run this model: {'; '.join(reasons)}.")
@@ -59,8 +63,9 @@ def open_backends(name: str, precision: Precision, threads: int | None, device: 
             remedy = "Install visum's gpu extra again, or use --backend cpu."
             raise BackendError(f"PyTorch is installed but cannot be loaded: {fault}. {remedy}") from fault
 
-        if required or find_gpu():
-            chain.insert(0, TorchBackend(precision, threads, device or find_gpu() or "cpu"))
+        device = device or find_gpu()
+        if required or device:
+            chain.insert(0, TorchBackend(precision, threads, device or "cpu"))
     return Backends(chain)
 
 

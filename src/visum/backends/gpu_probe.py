@@ -1,8 +1,7 @@
-"""Whether importing PyTorch, which takes a second or more, could turn up a GPU."""
+"""Whether importing PyTorch, which takes a second or more, could turn up a CUDA or ROCm card."""
 
 import importlib.util
 import os
-import platform
 import re
 import sys
 from pathlib import Path
@@ -12,8 +11,6 @@ _LINUX_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 
 def gpu_likely() -> bool:
-    if sys.platform == "darwin":  # every build for Apple silicon has MPS
-        return platform.machine() == "arm64" and importlib.util.find_spec("torch") is not None
     drivers = ("C:/Windows/System32/nvcuda.dll",) if sys.platform == "win32" else _LINUX_DEVICES
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     return not hidden and any(Path(driver).exists() for driver in drivers) and _torch_has_gpu_code()

@@ -9,16 +9,23 @@ from visum.api.model import Model
 from visum.backends.cpu import abi
 from visum.backends.cpu.executable import CpuExecutable
 from visum.bench.work import Profile
-from visum.engine.frames import WINDOW
+from visum.engine.box_decoding import with_block
+from visum.engine.decoder_runner import DecoderRunner
+from visum.engine.encoder_runner import EncoderRunner
+from visum.engine.frames import BLOCK
 from visum.errors import RequestError
-from visum.layers.decoder import Decoder, Feed
 from visum.ops.backend import complete
+from visum.ops.span import Span
 from visum.ops.tensor import Bytes
 
 QUESTION = "What does the text say?"
 FILLER = "1, 2, 3, 4, " * 20  # about 256 tokens
 DECODED_TOKENS = 128
 _DEPTH = 256
+
+
+def runners(model: Model) -> tuple[EncoderRunner, DecoderRunner]:
+    return model._encoder, model._decoder
 
 
 def measure(model: Model, picture: Bytes, rounds: int, image_max_tokens: int | None) -> dict[str, Any]:
@@ -46,9 +53,9 @@ def measure(model: Model, picture: Bytes, rounds: int, image_max_tokens: int | N
         "prompt_tokens": len(answers[0].prompt_ids),
         "stages": {stage: {"ms": spent} for stage, spent in ms.items()},
         "tokens_per_second": 1000 * DECODED_TOKENS / ms["decode"],
-        "window_pass_in_steps": _window_cost(model._decoder, rounds),
+        "window_pass_in_steps": _window_cost(runners(model)[1], rounds),
     }
-    encoder, decoder = model._encoder.executable, model._decoder.executable
+    encoder, decoder = (runner.executable for runner in runners(model))
     if isinstance(encoder, CpuExecutable) and isinstance(decoder, CpuExecutable):
         with _profiled(encoder) as encoding, _profiled(decoder) as prefill:
             first_token()
@@ -69,7 +76,7 @@ def check_decoded(prompt_ids: Sized, output_ids: Sized) -> None:
 def add_ceilings(report: dict[str, Any], model: Model) -> None:
     """Turn the profiles into rates. Measuring the memory's rate takes much of it, so read the peak first."""
     profiles: Mapping[str, Profile] = report.pop("profiles", {})
-    executable = model._decoder.executable
+    executable = runners(model)[1].executable
     if not profiles or not isinstance(executable, CpuExecutable):
         return
     ceilings = {name: executable.engine.measure_ceiling(name) for name in abi.CEILINGS}
@@ -86,18 +93,18 @@ def _profiled(executable: CpuExecutable) -> Iterator[Profile]:
     executable.profiler = None
 
 
-def _window_cost(decoder: Decoder, rounds: int) -> float:
+def _window_cost(decoder: DecoderRunner, rounds: int) -> float:
     """A pass of 12 rows, all with logits, as verified box decoding makes it, in single-token steps."""
     state = decoder.new_state()
-    complete(decoder.step([Feed(state, [token % decoder.vocabulary for token in range(_DEPTH)])]))
-    state.mark()
+    complete(decoder.step([Span(state, [token % decoder.vocabulary for token in range(_DEPTH)])]))
+    state.snapshot()
 
-    def seconds(rows: int, window: int) -> float:
+    def seconds(span: Span) -> float:
         started = time.perf_counter()
-        complete(decoder.step([Feed(state, range(rows), rows, window)]))
+        complete(decoder.step([span]))
         state.rewind(_DEPTH)
         return time.perf_counter() - started
 
-    window = 0 if state.shape.conv[0] else WINDOW
-    single, twelve = zip(*((seconds(1, 0), seconds(2 * WINDOW, window)) for _ in range(3 * rounds)), strict=True)
-    return float(min(twelve) / min(single))
+    single, twelve = Span(state, [0]), with_block(Span(state, range(BLOCK), 2 * BLOCK), 0)
+    singles, twelves = zip(*((seconds(single), seconds(twelve)) for _ in range(3 * rounds)), strict=True)
+    return float(min(twelves) / min(singles))

@@ -1,12 +1,19 @@
 """How much arithmetic and how many bytes each op needs, and a profile of where the time went."""
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from visum.backends.cpu.executable import CpuExecutable
 from visum.ops.backend import Call
-from visum.ops.program import Attention, CachedAttention, Linear, Op
+from visum.ops.program import Attention, CachedAttention, Linear, Op, Program, Value
+from visum.ops.state import StateLayout
+from visum.ops.tensor import Tensor
 
 
 @dataclass
@@ -40,21 +47,55 @@ def describe(op: Op) -> str:
     return f"Linear {types} {op.x.width} to {sum(weight.shape[0] for weight in op.weights)}"
 
 
-def cost_of(op: Op, call: Call, rows: int, exact: bool) -> Cost:
-    """A multiplication and an addition count as two operations."""
+@dataclass(frozen=True)
+class Run:
+    """What an op's work depends on, besides the op."""
+
+    program: Program
+    call: Call
+    exact: bool
+
+    def rows(self, value: Value) -> int:
+        return self.call.row_counts(self.program)[value.rows]
+
+    def given(self, value: Value) -> NDArray[np.int64]:
+        """An integer input of the program."""
+        (name,) = (name for name, own in self.program.inputs.items() if own is value)
+        return self.call.inputs[name].astype(np.int64)
+
+    def products(self, weights: Iterable[Tensor], rows: int, share: float = 1) -> Cost:
+        """Of each row with some matrices, or with that share of their rows."""
+        cost = Cost()
+        for weight in weights if rows else ():
+            number_format = "float32" if self.exact else "int16" if weight.type.block == 1 else "int8"
+            cost.operations[number_format] += 2 * rows * share * math.prod(weight.shape)
+            cost.bytes += weight.nbytes * min(rows * share, 1)
+        return cost
+
+
+def _attention(op: Attention, run: Run) -> Cost:
     cost = Cost()
-    if isinstance(op, Linear) and rows:
-        for weight in op.weights:
-            number_format = "float32" if exact else "int16" if weight.type.block == 1 else "int8"
-            cost.operations[number_format] += 2 * rows * weight.shape[0] * weight.shape[1]
-            cost.bytes += weight.nbytes
-    elif isinstance(op, Attention):
-        cost.operations["float32" if exact else "int16"] = 4 * op.out.width * sum(count**2 for count in call.views)
-    elif isinstance(op, CachedAttention):
-        for span in call.spans:
-            cost.operations["float32"] += 4 * op.out.width * int(span.visibility()[0].sum())
-            cost.bytes += 2 * op.kv_heads * op.head_size * (span.state.length + span.rows) * (4 if exact else 2)
+    cost.operations["float32" if run.exact else "int16"] = 4 * op.out.width * int((run.given(op.segments) ** 2).sum())
     return cost
+
+
+def _cached_attention(op: CachedAttention, run: Run) -> Cost:
+    """A sequence's keys and values are read once, as far back as any of its rows looks."""
+    cost, (first, end, hidden) = Cost(), run.given(op.visible).T
+    pairs = int((end - first - (hidden >= 0)).sum())
+    cost.operations["float32"] = 2 * (op.queries.width + op.out.width) * pairs
+    starts = np.cumsum([0, *(span.rows for span in run.call.spans)])[:-1]
+    positions = int((np.maximum.reduceat(end, starts) - np.minimum.reduceat(first, starts)).sum())
+    cost.bytes = positions * StateLayout(((op.slot,),), ()).values_per_token() * (4 if run.exact else 2)
+    return cost
+
+
+# A multiplication and an addition count as two operations. The other ops' work is slight, and only their time shows.
+_COSTS: dict[type[Op], Callable[[Any, Run], Cost]] = {
+    Linear: lambda op, run: run.products(op.weights, run.rows(op.out)),
+    Attention: _attention,
+    CachedAttention: _cached_attention,
+}
 
 
 class Profile:
@@ -66,9 +107,9 @@ class Profile:
 
     def __call__(self, call: Call, seconds: Sequence[float]) -> None:
         executable = self._executable
-        counts = call.row_counts(executable.program)
+        run = Run(executable.program, call, executable.engine.exact)
         for op, spent in zip(executable.lowered.sources, seconds, strict=True):
-            cost = cost_of(op, call, counts[op.out.rows], executable.engine.exact)
+            cost = _COSTS[type(op)](op, run) if type(op) in _COSTS else Cost()
             cost.seconds = spent
             self.costs[describe(op)].add(cost)
 

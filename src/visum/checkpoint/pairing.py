@@ -7,13 +7,18 @@ from visum.checkpoint.gguf_file import GgufFile, gguf_files, peek_architecture
 from visum.errors import ModelError
 
 _PROJECTOR = "clip"
-_OUTPUT_TENSORS = ("mm.2.weight", "mm.model.fc.weight")
 
 
 @dataclass(frozen=True)
 class GgufPair:
     text: GgufFile
     mmproj: GgufFile
+
+    @property
+    def projector_type(self) -> object:
+        """A file that has an audio projector too names each one's type apart."""
+        metadata = self.mmproj.metadata.values
+        return metadata.get("clip.projector_type", metadata.get("clip.vision.projector_type"))
 
 
 def open_pair(model: Path, mmproj: Path | None) -> GgufPair:
@@ -96,4 +101,9 @@ def _width(text: GgufFile) -> int:
 
 
 def _output_width(projector: GgufFile) -> int | None:
-    return next((projector.tensors[name].shape[0] for name in _OUTPUT_TENSORS if name in projector.tensors), None)
+    """The oldest projector type's files state the tower's own projection, which is not used."""
+    metadata = projector.metadata.values
+    if metadata.get("clip.projector_type", "mlp") == "mlp" and "mm.2.weight" in projector.tensors:
+        return projector.tensors["mm.2.weight"].shape[0]
+    width = metadata.get("clip.vision.projection_dim")
+    return width if isinstance(width, int) and width else None

@@ -3,7 +3,7 @@
 import json
 import reprlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from pathlib import Path
 from typing import Any, TypeVar
@@ -34,13 +34,15 @@ def _items(value: Any) -> list[Any] | tuple[Any, ...]:
 
 
 class Settings:
-    """A null counts as absent. `assumed` records each key whose default was used, sections included."""
+    """A null counts as absent. `assumed` records each key whose default was used, and `unread` the rest."""
 
     def __init__(self, values: Mapping[str, Any], origin: str) -> None:
         self.values = values
         self.origin = origin
         self.assumed: dict[str, Any] = {}
         self._prefix = ""
+        self._read: set[str] = set()  # full names, shared with the sections
+        self._sections: dict[str, Settings] = {}
 
     @classmethod
     def from_json(cls, path: Path) -> "Settings":
@@ -83,13 +85,43 @@ class Settings:
         values = self.values[key] if key in self else {}
         if not isinstance(values, Mapping):
             raise self._wrong(key, "an object")
-        section = Settings(values, self.origin)
-        section.assumed, section._prefix = self.assumed, f"{self._prefix}{key}."
-        return section
+        self._read.add(self._prefix + key)
+        return self._sections.setdefault(key, self._part(values, f"{key}."))
+
+    def under(self, prefix: str) -> "Settings":
+        """The keys that start with the prefix, without it: a section of GGUF's flat metadata."""
+        return self._part(
+            {key[len(prefix) :]: self.values[key] for key in self.values if key.startswith(prefix)}, prefix
+        )
+
+    def raw(self, key: str, default: Any = None) -> Any:
+        """A value of any type, which the caller checks."""
+        self._read.add(self._prefix + key)
+        return self.values[key] if key in self else default
+
+    def assume(self, key: str, default: Any) -> None:
+        self.assumed[self._prefix + key] = default
+
+    def full_name(self, key: str) -> str:
+        return self._prefix + key
+
+    def unread(self) -> list[str]:
+        """The keys that are set, and that no getter was asked for."""
+        return [key for key in self.values if key in self and self._prefix + key not in self._read]
+
+    def with_opened_sections(self) -> Iterator["Settings"]:
+        yield self
+        for section in self._sections.values():
+            yield from section.with_opened_sections()
+
+    def _part(self, values: Mapping[str, Any], prefix: str) -> "Settings":
+        part = Settings(values, self.origin)
+        part.assumed, part._read, part._prefix = self.assumed, self._read, self._prefix + prefix
+        return part
 
     def require(self, key: str, *allowed: Any) -> None:
         """Refuse an option that is set to anything but the values that are implemented."""
-        if key in self and self.values[key] not in allowed:
+        if self.raw(key) is not None and self.values[key] not in allowed:
             remedy = f"it is {' or '.join(map(repr, allowed))}" if allowed else "it is not set"
             raise ModelError(
                 f"{self.origin}: {self._prefix}{key} = {reprlib.repr(self.values[key])} is unsupported. "
@@ -99,7 +131,7 @@ class Settings:
     def _get(
         self, key: str, default: T | Required, expected: str, valid: Callable[[Any], bool], convert: Callable[[Any], V]
     ) -> V | T:
-        if key in self:
+        if self.raw(key) is not None:
             if not valid(self.values[key]):
                 raise self._wrong(key, expected)
             return convert(self.values[key])
@@ -107,7 +139,7 @@ class Settings:
             raise ModelError(
                 f"{self.origin}: {self._prefix}{key} is missing. Add it, or download or convert the model again."
             )
-        self.assumed[self._prefix + key] = default
+        self.assume(key, default)
         return default
 
     def _get_list(

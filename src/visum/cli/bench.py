@@ -105,7 +105,7 @@ def _show(report: dict[str, Any], with_ops: bool) -> None:
     console = Console(markup=False, highlight=False)
     backends = ", ".join(dict.fromkeys(report["backend"].values()))
     threads = f"{report['threads']} thread{'s' if report['threads'] > 1 else ''}"
-    console.print(f"{report['model']}: {backends}, {report['precision']}, {threads} of {report['cpu']}")
+    console.print(f"{report['model']}: {backends}, {report['precision']}, {threads} of {report['cpu']}", soft_wrap=True)
     table = new_table("Stage", "ms", *(["Rate", "Of the ceiling"] if "ceilings" in report else []))
     for stage, entry in report["stages"].items():
         table.add_row(stage, *cells(entry))

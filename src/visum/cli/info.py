@@ -49,12 +49,13 @@ def _sections(facts: Mapping[str, Any]) -> Iterator[tuple[str, list[str]]]:
     yield "Back end", _pairs(facts["backend"])
     yield "Assumed", [f"{key} = {_shown(value)}" for key, value in facts["assumed"].items()]
     yield "Corrected", [line for text in facts["corrected"] for line in _wrap(text)]
+    yield "Unknown keys", _wrap(" ".join(facts["unknown"]))
     yield "Never in GGUF", [line for text in facts["unrecorded"] for line in _wrap(text)]
 
 
 def _pairs(values: Mapping[str, Any]) -> list[str]:
     """The options that are in force."""
-    used = {name: value for name, value in values.items() if value is not None and value != []}
+    used = {name: value for name, value in values.items() if value is not None and value not in ([], ())}
     return _wrap(" ".join(f"{name}={_shown(value)}" for name, value in used.items()))
 
 

@@ -1,7 +1,8 @@
 """What is kept between requests: each picture's rows, and the decoder state of recent conversations."""
 
-import threading
 from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,28 +15,25 @@ _MOST_PREFIXES = 64  # each lookup compares with them all
 
 
 class ImageCache:
-    """Safe from any thread. The least recently used rows go first."""
+    """Any thread may `get`, and only the engine's may `put`. The least recently used rows go first."""
 
     def __init__(self, budget: float) -> None:
         self._budget = budget
         self._rows: OrderedDict[bytes, Floats] = OrderedDict()
-        self._lock = threading.Lock()
         self.nbytes = 0
 
     def get(self, key: bytes) -> Floats | None:
-        with self._lock:
-            if key in self._rows:
-                self._rows.move_to_end(key)
-            return self._rows.get(key)
+        with suppress(KeyError):
+            self._rows.move_to_end(key)
+        return self._rows.get(key)
 
     def put(self, key: bytes, rows: Floats) -> None:
-        with self._lock:
-            if key in self._rows or rows.nbytes > self._budget:
-                return
-            self._rows[key] = rows
-            self.nbytes += rows.nbytes
-            while self.nbytes > self._budget:
-                self.nbytes -= self._rows.popitem(last=False)[1].nbytes
+        if key in self._rows or rows.nbytes > self._budget:
+            return
+        self._rows[key] = rows
+        self.nbytes += rows.nbytes
+        while self.nbytes > self._budget:
+            self.nbytes -= self._rows.popitem(last=False)[1].nbytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,11 +57,14 @@ class PrefixCache:
 
     @property
     def nbytes(self) -> int:
-        return sum(prefix.state.nbytes for prefix in self._prefixes)
+        """Pages and snapshots that several states share count once."""
+        return sum({part: size for prefix in self._prefixes for part, size in prefix.state.memory().items()}.values())
 
-    def find(self, keys: NDArray[np.int64], longer_than: int = 0) -> SequenceState | None:
-        """A copy of the longest state that `keys` starts with."""
-        lengths = {prefix: prefix.state.reachable(prefix.shared(keys)) for prefix in self._prefixes}
+    def find(
+        self, keys: NDArray[np.int64], longer_than: int = 0, boundary: Callable[[int], int] = int
+    ) -> SequenceState | None:
+        """A fork of the longest state that `keys` starts with. `boundary` cuts a length back to where one may end."""
+        lengths = {prefix: prefix.state.reachable(boundary(prefix.shared(keys))) for prefix in self._prefixes}
         best = max(lengths, key=lengths.__getitem__, default=None)
         return best.state.fork(lengths[best]) if best and lengths[best] > longer_than else None
 

@@ -1,15 +1,15 @@
-"""Parallel Box Decoding: from a window's six distributions to a frame, and from a frame to output."""
+"""Parallel Box Decoding: from a block's six distributions to a frame, and from a frame to output."""
 
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import Literal
 
 from visum.engine.sampling import Distribution, likeliest
-from visum.families.base import BoxTokens
+from visum.grounding.box_tokens import BoxTokens
 
-WINDOW = 6
+BLOCK = 6
 DOUBTFUL = -1  # in a frame: a coordinate that hybrid mode leaves to ordinary decoding
-After = Literal["window", "token", "stop"]
+After = Literal["block", "token", "stop"]
 
 
 def read_frame(
@@ -51,10 +51,10 @@ def use_frame(frame: Sequence[int], vocabulary: BoxTokens, *, hybrid: bool) -> t
         return [v.end], "stop"
     if frame[0] != v.box_start:
         text = list(takewhile(lambda token: token != v.null, frame))
-        return text[:-1] if text[-2:] == [v.label_end] * 2 else text, "window"
+        return text[:-1] if text[-2:] == [v.label_end] * 2 else text, "block"
     if frame[1] == v.none:
-        return [v.box_start, v.none, v.box_end], "window"
+        return [v.box_start, v.none, v.box_end], "block"
     coordinates = list(takewhile(lambda token: token in v.coordinates, frame[1:5]))
     if len(coordinates) in (2, 4) and frame[len(coordinates) + 1] == v.box_end:
-        return [v.box_start, *coordinates, v.box_end], "window"
-    return ([v.box_start, *coordinates], "token") if hybrid else (list(frame), "window")
+        return [v.box_start, *coordinates, v.box_end], "block"
+    return ([v.box_start, *coordinates], "token") if hybrid else (list(frame), "block")

@@ -7,14 +7,16 @@ from itertools import islice
 from typing import Any, Literal, TypeAlias
 
 from visum.errors import ModelError, RequestError
-from visum.families.base import IMAGE_MARKER, Family, Part
-from visum.families.templates import NAMED_TEMPLATES
+from visum.families.base import Family
 from visum.media.images import ImageSource
+from visum.text.named_templates import NAMED_TEMPLATES
+from visum.text.parts import Image, Part, Text
 from visum.text.template import ChatTemplate
 
 Images: TypeAlias = ImageSource | Iterable[ImageSource] | None
 Content: TypeAlias = str | Sequence[ImageSource]  # in a list, a string is text, so a picture's path must be a Path
 LONGEST_TEXT = 4_000_000  # characters in a prompt
+RAW_MARKER = "<image>"  # places a picture in a raw prompt
 MOST_IMAGES = 256
 _ONE_PICTURE = (str, bytes, bytearray, memoryview)  # though they can be iterated, like arrays and open files
 _ROLES = ("system", "user", "assistant")
@@ -58,8 +60,10 @@ def choose_template(family: Family, choice: str | None) -> ChatTemplate:
     """`choice` is a name, as llama.cpp has them, or Jinja source."""
     if not isinstance(choice, str | None):
         raise RequestError(f"chat_template is of type {type(choice).__name__}. Give a name, or a Jinja file's text.")
-    if choice is None or choice in family.template_names:
+    if choice is None:
         return family.template
+    if choice in family.template_names:  # with the family's own layout and system turn, whatever the file holds
+        return ChatTemplate(family.own_template, family.name)
     if re.match(r'\s*\{\s*"', choice):  # as Jinja it would render, with the JSON around the prompt
         raise RequestError('the chat template is JSON, not Jinja source. Give only the value of its "chat_template".')
     if choice in NAMED_TEMPLATES or "{%" in choice or "{{" in choice:
@@ -73,8 +77,8 @@ def choose_template(family: Family, choice: str | None) -> ChatTemplate:
 
 def spaces_answers(family: Family, template: ChatTemplate) -> bool:
     """Whether the template writes a space before an earlier answer, where the model had to write one itself."""
-    asked = _templated_text(family, template, [("user", ["?"])])
-    return _templated_text(family, template, [("user", ["?"]), ("assistant", ["!"])]) == f"{asked} !"
+    asked = _templated_text(family, template, [("user", [Text("?")])])
+    return _templated_text(family, template, [("user", [Text("?")]), ("assistant", [Text("!")])]) == f"{asked} !"
 
 
 def render(
@@ -85,8 +89,8 @@ def render(
     system: str | None,
     raw: bool,
     default_system: str | None = None,
-) -> tuple[list[str], list[ImageSource]]:
-    """The prompt's pictures in order, and the stretches of text before, between and after them."""
+) -> list[Part]:
+    """The whole prompt as the model reads it: the template's text, and the pictures in their places."""
     messages = _as_messages(prompt)
     if system is None and not raw and messages[0].role != "system":
         system = default_system
@@ -94,15 +98,25 @@ def render(
         messages.insert(0, Message("system", system))
     if raw and (len(messages) > 1 or messages[0].role != "user"):
         raise RequestError("a raw prompt has no turns and no system message. Write them into its text.")
-    turns, pictures = _separate(messages, images, raw)
-    text = _raw_text(turns[0][1]) if raw else _templated_text(family, template, turns)
-    stretches = text.split(IMAGE_MARKER)
-    if len(stretches) - 1 != len(pictures):
-        counts = f"{len(stretches) - 1} {IMAGE_MARKER} markers for {len(pictures)} pictures"
+    turns = _typed_turns(messages, images)
+    pictures = [part for _, parts in turns for part in parts if isinstance(part, Image)]
+    if not raw:
+        return _place(pictures, _templated_text(family, template, turns), family.image_marker, raw)
+    parts = turns[0][1]
+    if any(isinstance(part, Text) and RAW_MARKER in part.text for part in parts):
+        parts = parts[len(images) :]  # the markers place those that were given apart
+    return _place(pictures, "".join(p.text if isinstance(p, Text) else RAW_MARKER for p in parts), RAW_MARKER, raw)
+
+
+def _place(pictures: Sequence[Image], text: str, marker: str, raw: bool) -> list[Part]:
+    """Unless the prompt is raw, a user's text is escaped by now, and cannot spell the marker."""
+    first, *following = text.split(marker)
+    if len(following) != len(pictures):
+        counts = f"{len(following)} {marker} markers for {len(pictures)} pictures"
         if raw:
             raise RequestError(f"the prompt has {counts}. Write one for each picture.")
         raise ModelError(f"the chat template wrote {counts}. Put pictures in user turns, or use --chat-template.")
-    return stretches, pictures
+    return [Text(first), *(part for pair in zip(pictures, map(Text, following), strict=True) for part in pair)]
 
 
 def _as_messages(prompt: Any) -> list[Message]:
@@ -113,34 +127,22 @@ def _as_messages(prompt: Any) -> list[Message]:
     return [Message("user", prompt)]
 
 
-def _separate(
-    messages: Sequence[Message], images: Sequence[ImageSource], raw: bool
-) -> tuple[list[tuple[str, list[Part]]], list[ImageSource]]:
-    """Each turn's role and parts, and the pictures. Those given apart go before the text of the last user turn."""
+def _typed_turns(messages: Sequence[Message], images: Sequence[ImageSource]) -> list[tuple[str, list[Part]]]:
+    """Each turn's role and parts. Pictures that were given apart go before the text of the last user turn."""
     last_user = max((index for index, message in enumerate(messages) if message.role == "user"), default=None)
     if last_user is None:
         raise RequestError("the conversation has no user turn. Add one.")
     turns: list[tuple[str, list[Part]]] = []
-    pictures: list[ImageSource] = []
     for index, message in enumerate(messages):
-        content = check_content(message.content)
-        parts: list[Part] = []
-        if index == last_user:
-            pictures += images
-            marked = raw and any(isinstance(part, str) and IMAGE_MARKER in part for part in content)
-            parts += [] if marked else [None] * len(images)
-        pictures += [part for part in content if not isinstance(part, str)]
-        parts += [part if isinstance(part, str) else None for part in content]
-        turns.append((message.role, [part for part in parts if part != ""]))
-    if len(pictures) > MOST_IMAGES:
+        parts: list[Part] = [Image(image) for image in images] if index == last_user else []
+        parts += [Text(part) if isinstance(part, str) else Image(part) for part in check_content(message.content)]
+        turns.append((message.role, [part for part in parts if part != Text("")]))
+    every = [part for _, parts in turns for part in parts]
+    if sum(isinstance(part, Image) for part in every) > MOST_IMAGES:
         raise RequestError(f"the prompt has more pictures than the limit of {MOST_IMAGES}. Send fewer.")
-    if (length := sum(len(part or "") for _, parts in turns for part in parts)) > LONGEST_TEXT:
+    if (length := sum(len(part.text) for part in every if isinstance(part, Text))) > LONGEST_TEXT:
         raise RequestError(f"the prompt has {length:,} characters, and the limit is {LONGEST_TEXT:,}. Shorten it.")
-    return turns, pictures
-
-
-def _raw_text(parts: Sequence[Part]) -> str:
-    return "".join(IMAGE_MARKER if part is None else part for part in parts)
+    return turns
 
 
 def _templated_text(family: Family, template: ChatTemplate, turns: Sequence[tuple[str, Sequence[Part]]]) -> str:
@@ -149,8 +151,13 @@ def _templated_text(family: Family, template: ChatTemplate, turns: Sequence[tupl
     for role, typed in turns:
         # An earlier answer may hold the control tokens that the family writes, such as a box's.
         keep = family.answer_tokens if role == "assistant" else family.typed_tokens
-        parts = [part and tokenizer.literal(part, keep=keep, also=(IMAGE_MARKER,)) for part in family.tidy(typed)]
-        listed = [{"type": "image"} if part is None else {"type": "text", "text": part} for part in parts or [""]]
+        parts = [
+            Text(tokenizer.literal(part.text, keep=keep, also=(family.image_marker,)))
+            if isinstance(part, Text)
+            else part
+            for part in family.normalise_parts(typed)
+        ]
+        listed = [part.for_template() for part in parts or [Text("")]]
         messages.append({"role": role, "content": listed if template.takes_parts else family.flatten(parts)})
 
     def rendered(messages: Sequence[dict[str, Any]]) -> str:

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,11 +12,12 @@ from numpy.typing import NDArray
 from visum.engine.caches import ImageCache
 from visum.errors import ContextError, ModelError, RequestError
 from visum.families.base import Family
-from visum.families.pictures import ImagePlan, plan_within
-from visum.layers.decoder import IMAGE_ROW
-from visum.media.images import ImageSource, read_image
+from visum.media.images import read_image
 from visum.ops.backend import HostBackend
-from visum.ops.tensor import Bytes, Floats
+from visum.ops.span import AXES, IMAGE_ROW
+from visum.ops.tensor import Bytes, Floats, Ints
+from visum.preprocessing.plan import ImagePlan, plan_within
+from visum.text.parts import Part, Text
 
 
 @dataclass(eq=False)
@@ -27,7 +29,7 @@ class PromptImage:
 
 
 @dataclass(frozen=True)
-class Run:
+class ImageRun:
     """Consecutive rows of one image."""
 
     start: int  # in the prompt
@@ -43,7 +45,7 @@ class Run:
 @dataclass(frozen=True)
 class PreparedPrompt:
     ids: list[int]  # IMAGE_ROW for an image row
-    runs: list[Run]
+    runs: list[ImageRun]
 
     def keys(self) -> NDArray[np.int64]:
         """The ids, with each image's rows told apart from every other's: what a cached prefix must equal."""
@@ -52,6 +54,33 @@ class PreparedPrompt:
             words = np.frombuffer(run.image.key, np.int64) | np.int64(-(2**63))
             keys[run.start : run.end] = np.resize(words, run.count)
         return keys
+
+    def run_around(self, length: int) -> ImageRun | None:
+        """The run that a cut after this many rows would split."""
+        return next((run for run in self.runs if run.start < length < run.end), None)
+
+    def positions(self, start: int, count: int) -> Ints | int:
+        """Of some rows of the prompt, or of the answer that follows it, as `Span.positions` takes them."""
+        if (table := self._positions) is None:
+            return start
+        shift = int(table[-1, 0]) - len(self.ids)
+        if start >= len(self.ids):
+            return start + shift
+        after = np.arange(len(self.ids), start + count, dtype=np.int32) + shift
+        return np.vstack([table[:-1][start : start + count], np.repeat(after[:, None], AXES, axis=1)])
+
+    @cached_property
+    def _positions(self) -> Ints | None:
+        """M-RoPE, with one more row for the answer's first token. A picture's token in row i and column j is at
+        (p, p + i, p + j), and text goes on from one past the largest of them.
+        """
+        table, shift = np.repeat(np.arange(len(self.ids) + 1, dtype=np.int32)[:, None], AXES, axis=1), None
+        for run in self.runs:
+            if grid := run.image.plan.grid:
+                table[run.start : run.end] = table[run.start] + np.indices((1, *grid)).reshape(AXES, -1).T
+                shift = max(grid) - run.count
+                table[run.end :] += shift
+        return None if shift is None else table
 
     def image_rows(self, start: int, end: int) -> Iterator[Floats]:
         for run in self.runs:
@@ -63,8 +92,7 @@ class PreparedPrompt:
 
 def prepare(
     family: Family,
-    stretches: Sequence[str],
-    pictures: Sequence[ImageSource],
+    parts: Sequence[Part],
     *,
     add_bos: bool,
     budget: int | None,
@@ -74,13 +102,17 @@ def prepare(
     cache: ImageCache,
 ) -> PreparedPrompt:
     """Read and resize the pictures one at a time, and lay out the prompt. Nothing is encoded yet."""
-    texts = [stretches[0]]
+    texts, number = [""], 0  # the text before, between and after the runs of image rows
     counts: list[tuple[int, PromptImage, int]] = []
     images: dict[bytes, PromptImage] = {}
-    for number, (source, following) in enumerate(zip(pictures, stretches[1:], strict=True), 1):
+    for part in parts:
+        if isinstance(part, Text):
+            texts[-1] += part.text
+            continue
+        source, number = part.source, number + 1
         pixels = read_image(source, None if isinstance(source, str | os.PathLike) else f"image {number}")
         plan = plan_within(family.preprocessing, (pixels.shape[1], pixels.shape[0]), budget)
-        digest = hashlib.sha256(repr((pixels.shape, plan.layout, plan.views, budget)).encode())
+        digest = hashlib.sha256(repr((pixels.shape, plan.layout, plan.views)).encode())
         digest.update(pixels.data)
         key = digest.digest()
         if key not in images:
@@ -95,7 +127,6 @@ def prepare(
                 counts.append((entry, images[key], first_row))
                 texts.append("")
                 first_row += entry
-        texts[-1] += following
 
     tokenizer = family.tokenizer
     ids, *rest = tokenizer.encode_stretches(texts, limit=context)
@@ -103,7 +134,7 @@ def prepare(
         ids.insert(0, bos)
     runs = []
     for (count, image, first_row), following_ids in zip(counts, rest, strict=True):
-        runs.append(Run(len(ids), count, image, first_row))
+        runs.append(ImageRun(len(ids), count, image, first_row))
         ids += [IMAGE_ROW] * count + following_ids
     if len(ids) >= context:
         raise ContextError(len(ids), context)

@@ -1,146 +1,193 @@
 """One request's way through the encoder and the decoder."""
 
+import math
 import time
-from dataclasses import replace
+from enum import Enum, auto
 from itertools import pairwise
 
 import numpy as np
 
 from visum.engine.caches import Caches
-from visum.engine.frames import WINDOW
+from visum.engine.decoder_runner import DecoderRunner, Prediction
 from visum.engine.prompt import PreparedPrompt, PromptImage
 from visum.engine.strategies import Strategy
 from visum.engine.writer import Writer
-from visum.layers.decoder import Decoder, Feed, Prediction
+from visum.errors import ModelError
+from visum.ops.span import Span
 from visum.ops.state import SequenceState
 from visum.ops.tensor import Floats
 
-_ANSWER_SLOTS = 192  # reserved with the prompt's, so that a short answer never moves the cache
+
+class Phase(Enum):
+    WAIT = auto()
+    ENCODE = auto()
+    PREFILL = auto()
+    DECODE = auto()
+    DONE = auto()
 
 
 class Request:
-    """Only the thread that is driving the scheduler calls its methods."""
+    """Only the engine's thread calls its methods."""
 
     state: SequenceState  # from `begin` to `end`
 
     def __init__(self, prompt: PreparedPrompt, writer: Writer, strategy: Strategy, caches: Caches) -> None:
         self.prompt, self.writer, self.caches = prompt, writer, caches
         self._strategy = strategy
-        self._pass = next(strategy)
-        self._last_chunk = False
+        self._draft = next(strategy)
+        self._chunk_end = 0  # of the prompt, in the step that is under way
+        self._causal_end = 0  # of that step's tokens
         self.prompt_length = len(prompt.ids)
         self.cached_tokens = 0
         self.passes = 0
+        self.phase = Phase.WAIT
         self.progress = ("wait", 0.0)  # the stage, and the share of it that is done
-        self.times: dict[str, float] = {}
+        self.in_line_since = 0.0  # for the encoder
         self.cancelled = False
         self.error: BaseException | None = None
-        self.done = False
+        self._entered: dict[Phase, float] = {}  # when each phase began; for DONE, the time of the latest token
 
     @property
     def alive(self) -> bool:
         return not (self.cancelled or self.error or self.writer.finish_reason)
 
-    def begin(self, decoder: Decoder) -> None:
-        self.times["begun"] = self.times["in line"] = time.perf_counter()
-        self._keys = self.prompt.keys()
+    @property
+    def done(self) -> bool:
+        return self.phase is Phase.DONE
+
+    def begin(self, decoder: DecoderRunner) -> None:
+        self._keys, self._whole_pictures = self.prompt.keys(), decoder.whole_pictures
         self.state = decoder.new_state()
+        self._enter(Phase.ENCODE)
+        self.in_line_since = time.perf_counter()
         self.reuse_prefix()
         self._images = list(dict.fromkeys(run.image for run in self.prompt.runs if run.end > self.state.length))
 
     def reuse_prefix(self) -> None:
         """Skip what another request has read. Asked before each chunk, since a neighbour may have just done so."""
         # The prompt's last row is always computed, because its logits are not kept.
-        if state := self.caches.prefixes.find(self._keys[:-1], longer_than=self.state.length):
+        if state := self.caches.prefixes.find(self._keys[:-1], self.state.length, self._boundary):
             self.cached_tokens += state.length - self.state.length
             self.state = state
-        self.state.reserve(self.prompt_length + _ANSWER_SLOTS)
 
     def next_image(self) -> PromptImage | None:
         """A picture that must be encoded before the prompt can be read."""
-        if "encoded" not in self.times:
+        if self.phase is Phase.ENCODE:
             for image in self._images:
                 if image.rows is None and (rows := self.caches.images.get(image.key)) is not None:
                     image.rows = rows  # another request has just encoded it
                 if image.rows is None:
                     return image
-            self.times["encoded"] = time.perf_counter()
+            self._enter(Phase.PREFILL)
         return None
 
     def take_rows(self, image: PromptImage, encoded: Floats) -> None:
         image.rows, image.views = image.plan.arrange(encoded), []
         self.caches.images.put(image.key, image.rows)
-        self.times["in line"] = time.perf_counter()
+        self.in_line_since = time.perf_counter()
 
     def report_encoding(self, image: PromptImage, share: float) -> None:
         self.progress = "encode", (self._images.index(image) + share) / len(self._images)
-
-    @property
-    def prompt_rows_left(self) -> int:
-        return max(self.prompt_length - self.state.length, 0)
-
-    def feed(self, prompt_rows: int) -> Feed:
-        """The next step's rows, with at most this many from the prompt."""
-        start, end = self.state.length, self.prompt_length
-        if start < end:
-            # Convolution state cannot be cut back, so a chunk ends where another question may branch off.
-            branches = self.prompt.runs and self.state.shape.conv[0] and self.caches.prefixes.budget
-            fork = self.prompt.runs[-1].end if branches else end
-            chunks = -(-(end - start) // prompt_rows)
-            end = min(start + -(-(end - start) // chunks), fork if fork > start else end)
-            feed = Feed(self.state, self.prompt.ids[start:end], 0, 0, list(self.prompt.image_rows(start, end)))
-        else:
-            feed = Feed(self.state, self.writer.ids[start - end :])
-        self._last_chunk = end == self.prompt_length
-        if not self._last_chunk:
-            return feed
-        ids, mask = [*feed.ids, *self._pass.guesses], self._pass.mask
-        if mask is None:
-            return replace(feed, ids=ids, wanted=self._pass.wanted)
-        image_rows = [*feed.image_rows, feed.image_rows[-1][-1:]] if ids[-1] < 0 else feed.image_rows
-        return Feed(self.state, [*ids, ids[-1], *[mask] * (WINDOW - 1)], self._pass.wanted, WINDOW, image_rows)
 
     def report_prefill(self, rows: float) -> None:
         """`rows` of the step in progress are done."""
         rows += self.state.length - self.cached_tokens
         self.progress = "prefill", min(rows / (self.prompt_length - self.cached_tokens), 1)
 
+    @property
+    def prompt_rows_left(self) -> int:
+        return max(self.prompt_length - self.state.length, 0)
+
+    def next_span(self, prompt_rows: int) -> Span:
+        """The next step's rows, with about this many at most from the prompt."""
+        start, prompt = self.state.length, self.prompt
+        if self.phase is Phase.PREFILL:
+            end = self._chunk_end = self._end_of_chunk(start, prompt_rows)
+            ids, image_rows = prompt.ids[start:end], list(prompt.image_rows(start, end))
+        else:
+            ids, image_rows = self.writer.ids[start - self.prompt_length :], []
+        if self._chunk_end < self.prompt_length:
+            span = Span(self.state, ids, 0, image_rows, prompt.positions(start, len(ids)))
+        else:
+            ids = [*ids, *self._draft.tokens]
+            self._causal_end = start + len(ids)
+            span = self._draft.extend(
+                Span(self.state, ids, self._draft.wanted, image_rows, prompt.positions(start, len(ids)))
+            )
+        self.state.reserve(span.rows)  # here, a lack of memory ends this request alone
+        return span
+
     def absorb(self, predictions: list[Prediction]) -> None:
-        """Take the result of the step that read the last `feed`."""
-        if not self.passes:
-            self.state.mark()
-        if not self._last_chunk:
+        """Take the result of the step that read the last span."""
+        if not all(math.isfinite(prediction.log_total) for prediction in predictions):
+            raise ModelError("the model computed values that are not numbers. Its weights are probably damaged.")
+        if self._chunk_end < self.prompt_length:
+            self._settle(snapshot=True, lasting=self._chunk_end == self._branch_point)
             return
         self.passes += 1
+        finished = False
         try:
-            self._pass = self._strategy.send(predictions)
+            self._draft = self._strategy.send(predictions)
         except StopIteration:
-            self.state.mark()
-        if self.state.length > self._settled:
-            self.state.rewind(self._settled)  # wrong guesses
+            finished = True
+        if self.state.length > (kept := min(self._settled, self._causal_end)):
+            self.state.rewind(kept)  # over rejected draft tokens, and any rows that the draft added after them
+        self._settle(snapshot=finished or self.passes == 1)
         if self.passes == 1:
             # The state is shared while it grows: the prompt's part of it never changes again.
             self.caches.prefixes.put(self._keys, self.prompt_length, self.state)
-        self.times["last token"] = time.perf_counter()
-        self.times.setdefault("first token", self.times["last token"])
+            self._enter(Phase.DECODE)
+            self._entered[Phase.DONE] = self._entered[Phase.DECODE]
+        else:
+            self._entered[Phase.DONE] = time.perf_counter()
         self.progress = "decode", 0.0
+
+    def seconds(self) -> dict[str, float]:
+        moments = [self._entered.get(phase, 0.0) for phase in (Phase.ENCODE, Phase.PREFILL, Phase.DECODE, Phase.DONE)]
+        return {stage: b - a for stage, (a, b) in zip(("encode", "prefill", "decode"), pairwise(moments), strict=True)}
+
+    def end(self) -> None:
+        """Hand the state to the cache, and let go of everything large."""
+        try:
+            if self.phase is not Phase.WAIT:
+                state = self.state
+                del self.state
+                if self.error is None and state.length and self.caches.prefixes.budget:
+                    keys = np.concatenate([self._keys, np.array(self.writer.ids, np.int64)])
+                    self.caches.prefixes.put(keys[: min(state.length, self._settled)], self.prompt_length, state)
+        finally:
+            for run in self.prompt.runs:
+                run.image.views, run.image.rows = [], None
+            self.phase = Phase.DONE
+
+    def _enter(self, phase: Phase) -> None:
+        self.phase, self._entered[phase] = phase, time.perf_counter()
+
+    def _settle(self, *, snapshot: bool, lasting: bool = True) -> None:
+        if snapshot and self.caches.prefixes.budget:
+            self.state.snapshot(lasting=lasting)
+        self.state.trim()
 
     @property
     def _settled(self) -> int:
         """The decoder may have read every token but the newest."""
         return self.prompt_length + max(len(self.writer.ids) - 1, 0)
 
-    def seconds(self) -> dict[str, float]:
-        moments = [self.times.get(name, 0.0) for name in ("begun", "encoded", "first token", "last token")]
-        return {stage: b - a for stage, (a, b) in zip(("encode", "prefill", "decode"), pairwise(moments), strict=True)}
+    @property
+    def _branch_point(self) -> int:
+        """Where another question about the same pictures would part from this one."""
+        return self.prompt.runs[-1].end if self.prompt.runs else 0
 
-    def end(self) -> None:
-        """Hand the state to the cache, and let go of everything large."""
-        if hasattr(self, "state"):
-            if self.error is None and self.state.length and self.caches.prefixes.budget:
-                keys = np.concatenate([self._keys, np.array(self.writer.ids, np.int64)])
-                self.caches.prefixes.put(keys[: min(self.state.length, self._settled)], self.prompt_length, self.state)
-            del self.state
-        for run in self.prompt.runs:
-            run.image.views, run.image.rows = [], None
-        self.done = True
+    def _boundary(self, length: int) -> int:
+        """The greatest length, up to this one, at which a step or a cached prefix may end."""
+        run = self.prompt.run_around(length) if self._whole_pictures else None
+        return run.start if run else length
+
+    def _end_of_chunk(self, start: int, most: int) -> int:
+        left = self.prompt_length - start
+        end = start + math.ceil(left / math.ceil(left / most))  # chunks of equal length
+        if self.state.layout.forgets and self.caches.prefixes.budget and start < self._branch_point:
+            end = min(end, self._branch_point)  # so that a snapshot is taken there
+        if self._whole_pictures and (run := self.prompt.run_around(end)):
+            return run.end
+        return end

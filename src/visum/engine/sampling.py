@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from visum.engine.decoder_runner import Prediction
 from visum.engine.generation import LogitRules
 from visum.engine.options import Options, check_number
 from visum.errors import RequestError
-from visum.layers.decoder import Prediction
 from visum.ops.tensor import Floats
 
 Distribution = tuple[NDArray[np.intp], NDArray[np.float64]]  # tokens, and their probabilities

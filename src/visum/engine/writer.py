@@ -3,6 +3,7 @@
 from collections import deque
 from typing import TYPE_CHECKING
 
+from visum.engine.decoder_runner import Prediction
 from visum.engine.generation import LogitRules, check_sampler, default_limit
 from visum.engine.loops import LoopGuard
 from visum.engine.options import Options
@@ -10,7 +11,6 @@ from visum.engine.results import FinishReason, Piece, Token
 from visum.engine.sampling import Sampler, likeliest
 from visum.errors import RequestError
 from visum.families.base import Family
-from visum.layers.decoder import Prediction
 from visum.text.stops import StopScanner
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class Writer:
         rules = LogitRules(family.generation, prompt_ids, vocabulary, family.end_tokens)
         if rules and (mode := options.get("decode")) in ("fast", "hybrid"):
             raise RequestError(f"{mode} decoding cannot honour {family.generation.origin}. Use verified or slow.")
-        top_p_first = family.box_tokens is not None
+        top_p_first = family.top_p_first
         self.sampler = Sampler(options, prompt_ids, vocabulary, family.end_tokens, top_p_first, rules)
         self.ids: list[int] = []
         self.logprobs: list[float] = []

@@ -1,1 +1,1 @@
-"""One module for each model family: its settings, tensor names, preprocessing and token layout."""
+"""One module for each model family: which architectures it joins, its preprocessing and its token layout."""

@@ -1,51 +1,31 @@
 """What a family provides. docs/adding-a-model.md walks through one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
+from visum.architectures.decoder import Decoder
+from visum.architectures.projector import Projector
+from visum.architectures.recording import Recording, record
+from visum.architectures.tower import Tower
 from visum.checkpoint.folder import Checkpoint
+from visum.checkpoint.model_files import ModelFiles
 from visum.checkpoint.pairing import GgufPair
 from visum.checkpoint.settings import Settings
+from visum.checkpoint.tensor_names import rename
+from visum.checkpoint.unread import check_unread_keys
 from visum.errors import ModelError
-from visum.families.pictures import Preprocessing
-from visum.layers.tower import ProjectorConfig, TowerConfig, record_encoder, record_positions
-from visum.layers.transformer import DecoderConfig, record_decoder
-from visum.layers.weights import Weights
-from visum.ops.program import Program
-from visum.ops.tensor import Tensor
+from visum.grounding.box_tokens import BoxTokens
+from visum.preprocessing.plan import Preprocessing
 from visum.text.checkpoint_tokenizer import from_checkpoint
 from visum.text.gguf_tokenizer import from_gguf
+from visum.text.parts import Part, Text
 from visum.text.template import ChatTemplate, read_template
 from visum.text.tokenizer import Tokenizer
 
-IMAGE_MARKER = "<image>"  # where a rendered prompt has a picture
-Part = str | None  # of a message: text, or None for a picture
-
-
-@dataclass(frozen=True)
-class BoxTokens:
-    """The vocabulary of Parallel Box Decoding."""
-
-    mask: int
-    null: int
-    end: int
-    none: int
-    box_start: int
-    box_end: int
-    label_start: int
-    label_end: int
-    coordinates: range
-
-
-@dataclass(frozen=True)
-class Programs:
-    positions: Program | None
-    encoder: Program
-    decoder: Program
-    weights: Weights  # its `used` holds exactly the tensors that the model needs
+Vision = tuple[Tower, Projector, Preprocessing]
 
 
 @dataclass(eq=False)
@@ -55,61 +35,92 @@ class Family(ABC):
     name: ClassVar[str]
     model_types: ClassVar[tuple[str, ...]]  # in config.json
     projector_type: ClassVar[str]  # in an mmproj file
-    architectures: ClassVar[tuple[str, ...]]  # of the decoder
+    decoders: ClassVar[tuple[type[Decoder], ...]]  # the first is the default
+    tensor_names: ClassVar[dict[str, str]]  # of the tower and the projector
+    inert_keys: ClassVar[str] = ""  # a regular expression for keys that change nothing, beyond its architectures'
     end_token: ClassVar[str]
+    image_marker: ClassVar[str] = "<image>"  # what its templates write for a picture. A plan's layout replaces it
+    image_token: ClassVar[str] = "<image>"  # stands for each image row in `prompt_ids`
+    signature_token: ClassVar[str | None] = None  # tells its text model from others of the same architecture
     own_template: ClassVar[str]  # for files that carry none
     template_names: ClassVar[tuple[str, ...]] = ()  # what llama.cpp's --chat-template calls the family's format
     typed_tokens: ClassVar[tuple[str, ...]] = ()  # control tokens that count in a user's text
     raw_prompt_has_bos: ClassVar[bool] = True  # if the tokenizer adds one at all
+    top_p_first: ClassVar[bool] = False  # whether its reference applies top-p before top-k
     unrecorded: ClassVar[tuple[str, ...]] = ()  # what no GGUF file says, and so comes from the family
     licence: ClassVar[tuple[str, str] | None] = None  # its name and a notice, where users must be told
 
-    source: Checkpoint | GgufPair
-    tensors: Mapping[str, Tensor] = field(repr=False)  # under their GGUF names, with decoder Q and K unpermuted
-    decoder: DecoderConfig
-    tower: TowerConfig
-    projector: ProjectorConfig
+    files: ModelFiles
+    decoder: Decoder
+    tower: Tower
+    projector: Projector
     preprocessing: Preprocessing
-    corrections: list[str] = field(default_factory=list)  # what the files got wrong or left out, for `visum info`
 
     def __post_init__(self) -> None:
-        if self.decoder.architecture not in self.architectures:
-            raise ModelError(
-                f"{self.origin}: a {self.name} tower goes with a {' or '.join(self.architectures)} text model, not "
-                f"with {self.decoder.architecture}. Use the two files that were published together."
-            )
         if not (0 < self.decoder.eps < 1 and 0 < self.tower.eps < 1):
             raise ModelError(f"{self.origin}: a norm's epsilon must lie between 0 and 1. Correct it.")
-
-    @classmethod
-    @abstractmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint) -> Self: ...
-
-    @classmethod
-    @abstractmethod
-    def from_gguf(cls, pair: GgufPair) -> Self: ...
-
-    @abstractmethod
-    def mmproj_metadata(self) -> dict[str, Any]:
-        """The keys that a converted mmproj file needs beyond those of the tower."""
+        self.unknown_keys = check_unread_keys(
+            self.files, "|".join([self.inert_keys, *(p.inert_keys for p in self.parts)])
+        )
 
     @classmethod
     def recognises(cls, source: Checkpoint | GgufPair) -> bool:
         if isinstance(source, Checkpoint):
             return source.config.values.get("model_type") in cls.model_types
-        return source.mmproj.metadata.values.get("clip.projector_type") == cls.projector_type
+        return source.projector_type == cls.projector_type
+
+    @classmethod
+    def load(cls, source: Checkpoint | GgufPair) -> Self:
+        files = ModelFiles(source)
+        architecture = cls._choose_decoder(files)
+        if isinstance(source, Checkpoint):
+            files.tensors = rename(source.tensors, {**architecture.tensor_names, **cls.tensor_names})
+        else:
+            files.tensors = {**source.text.tensors, **source.mmproj.tensors}
+        family = cls(files, architecture.read(files), *cls.read_vision(files))
+        for part in () if files.is_gguf else family.parts:
+            part.to_gguf_layout(files.tensors)
+        return family
+
+    @classmethod
+    @abstractmethod
+    def read_vision(cls, files: ModelFiles) -> Vision: ...
+
+    @classmethod
+    def _choose_decoder(cls, files: ModelFiles) -> type[Decoder]:
+        if isinstance(files.source, GgufPair):
+            for decoder in cls.decoders:
+                if decoder.architecture == files.source.text.architecture:
+                    return decoder
+            names = " or ".join(dict.fromkeys(decoder.architecture for decoder in cls.decoders))
+            raise ModelError(
+                f"{files.origin}: a {cls.name} tower goes with a {names} text model, not with "
+                f"{files.source.text.architecture}. Use the two files that were published together."
+            )
+        text = files.section("text")
+        if text is not files.section("top"):
+            text.require("model_type", *(kind for decoder in cls.decoders for kind in decoder.model_types))
+        return next((d for d in cls.decoders if text.raw("model_type") in d.model_types), cls.decoders[0])
+
+    @property
+    def source(self) -> Checkpoint | GgufPair:
+        return self.files.source
 
     @property
     def origin(self) -> str:
-        if isinstance(self.source, Checkpoint):
-            return str(self.source.folder)
-        return f"{self.source.text.path} with {self.source.mmproj.path}"
+        return self.files.origin
 
-    def record(self) -> Programs:
-        """Every tensor is checked here; none is read."""
-        weights = Weights(self.tensors, self.origin)
-        encoder = record_encoder(self.tower, self.projector, weights, self.decoder.width)
-        return Programs(record_positions(self.tower, weights), encoder, record_decoder(self.decoder, weights), weights)
+    @property
+    def parts(self) -> tuple[Decoder, Tower, Projector, Preprocessing]:
+        return self.decoder, self.tower, self.projector, self.preprocessing
+
+    def record(self) -> Recording:
+        """Every tensor is checked here, and one that nothing uses is an error."""
+        return record(self.files, self.tower, self.projector, self.decoder, self.preprocessing)
+
+    def mmproj_metadata(self) -> dict[str, Any]:
+        """The keys that llama.cpp needs in a converted mmproj file, beyond those of the tables."""
+        return {}
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -126,29 +137,40 @@ class Family(ABC):
         else:
             template = None
         if template is None:
-            self.corrections.append(f"there is no chat template; {self.name}'s own is used")
+            self.files.corrections.append(f"there is no chat template; {self.name}'s own is used")
         return template or ChatTemplate(self.own_template, self.name)
 
     @cached_property
     def generation(self) -> Settings:
         """generation_config.json, which a converted file keeps under `visum.generation.`."""
-        if isinstance(self.source, Checkpoint):
-            return self.source.settings("generation_config.json")
-        metadata, prefix = self.source.text.metadata, "visum.generation."
-        own = {key.removeprefix(prefix): metadata.values[key] for key in metadata.values if key.startswith(prefix)}
-        return Settings(own, metadata.origin)
+        if isinstance(self.source, GgufPair):
+            metadata = self.source.text.metadata
+            return Settings(metadata.under("visum.generation.").values, metadata.origin)
+        settings = self.source.settings("generation_config.json")
+        if settings.values or (self.source.folder / "generation_config.json").is_file():
+            return settings
+        # Then transformers finds the same keys in config.json. The end tokens stay the family's.
+        homes = self.files.section("text").values, self.source.config.values
+        values = {key: value for home in homes for key, value in home.items() if value is not None}
+        return Settings(
+            {key: value for key, value in values.items() if key != "eos_token_id"}, self.source.config.origin
+        )
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
         if "eos_token_id" in self.generation:
-            return frozenset(self.generation.integers("eos_token_id"))
-        found = (self.tokenizer.id_of(text) for text in (self.end_token, self.tokenizer.eos_token) if text)
-        return frozenset(token for token in found if token is not None)
+            return frozenset(self.generation.integers("eos_token_id")) | self.tokenizer.end_ids
+        found = (self.tokenizer.id_of(text) for text in self.end_spellings() if text)
+        return frozenset(token for token in found if token is not None) | self.tokenizer.end_ids
+
+    def end_spellings(self) -> Sequence[str | None]:
+        """For files whose generation settings name no end tokens."""
+        return self.end_token, self.tokenizer.eos_token
 
     @cached_property
     def placeholder(self) -> int:
         """The id that stands for an image row in `prompt_ids`."""
-        token = self.tokenizer.id_of(IMAGE_MARKER)
+        token = self.tokenizer.id_of(self.image_token)
         return self.tokenizer.size if token is None else token
 
     @cached_property
@@ -166,10 +188,10 @@ class Family(ABC):
             raise ModelError(f"{self.origin}: the tokenizer lacks {text}, which {self.name} needs. Check the files.")
         return token
 
-    def tidy(self, parts: Sequence[Part]) -> Sequence[Part]:
+    def normalise_parts(self, parts: Sequence[Part]) -> Sequence[Part]:
         """A message's parts as the template should get them."""
         return parts
 
     def flatten(self, parts: Sequence[Part]) -> str:
         """A message as one string, for a template that does not take parts."""
-        return "".join(IMAGE_MARKER if part is None else part for part in parts)
+        return "".join(part.text if isinstance(part, Text) else self.image_marker for part in parts)

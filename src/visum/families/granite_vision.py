@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 
+from visum.architectures.granite import Granite
 from visum.checkpoint.folder import Checkpoint
 from visum.checkpoint.pairing import GgufPair
-from visum.families.base import IMAGE_MARKER, Part
 from visum.families.llava import Llava
+from visum.text.parts import Part
 
 
 class GraniteVision(Llava):
     name = "Granite Vision"
     model_types = ("llava_next",)
-    architectures = ("granite",)
+    decoders = (Granite,)
     end_token = "<|end_of_text|>"
     template_names = ("granite",)
     own_template = (
@@ -31,4 +32,4 @@ class GraniteVision(Llava):
         return kind == "granite" and super().recognises(source)
 
     def flatten(self, parts: Sequence[Part]) -> str:
-        return f"{IMAGE_MARKER}\n" * parts.count(None) + "\n".join(filter(None, parts))
+        return self.pictures_first(parts, "\n")

@@ -3,68 +3,45 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
+from visum.architectures.lfm2 import Lfm2
+from visum.architectures.projector import MERGE_KEY, MlpProjector
+from visum.architectures.siglip import NaFlex
 from visum.checkpoint.folder import Checkpoint
-from visum.checkpoint.pairing import GgufPair
-from visum.checkpoint.settings import Settings
-from visum.errors import ModelError
-from visum.families import pictures
-from visum.families.base import Family
-from visum.families.decoders import checkpoint_decoder, gguf_decoder
-from visum.families.names import LLAMA_NAMES, SIGLIP_NAMES, rename
-from visum.families.pictures import ImagePlan
-from visum.families.templates import CHATML
-from visum.families.towers import checkpoint_activation, checkpoint_tower, gguf_activation, gguf_tower
-from visum.layers.tower import ProjectorConfig, TowerConfig
+from visum.checkpoint.key_table import Reading, key
+from visum.checkpoint.model_files import ModelFiles
+from visum.errors import ImageError, ModelError
+from visum.families.base import Family, Vision
 from visum.media.resample import Filter, Size, resize
 from visum.ops.backend import HostBackend
-from visum.ops.tensor import Bytes, Tensor
+from visum.ops.tensor import Bytes
+from visum.preprocessing.plan import ImagePlan, Preprocessing, cut_tiles, filter_key
+from visum.text.named_templates import CHATML
 
-_BLOCK_NAMES = {
-    "operator_norm": "attn_norm",
-    "ffn_norm": "ffn_norm",
-    "self_attn.out_proj": "attn_output",
-    **{f"self_attn.{part}_layernorm": f"attn_{part}_norm" for part in "qk"},
-    **{f"conv.{part}": f"shortconv.{part}" for part in ("in_proj", "conv", "out_proj")},
-    **{f"feed_forward.w{number}": f"ffn_{part}" for number, part in enumerate(("gate", "down", "up"), 1)},
-}
-_NAMES = {
-    **SIGLIP_NAMES,
-    **LLAMA_NAMES,
-    **{f"layers.N.{name}": f"blk.N.{gguf}" for name, gguf in _BLOCK_NAMES.items()},
-    "embedding_norm": "output_norm",  # the final norm, despite its name
-    "multi_modal_projector.layer_norm": "mm.input_norm",
-    "multi_modal_projector.linear_1": "mm.1",
-    "multi_modal_projector.linear_2": "mm.2",
-}
-_VISION_DEFAULTS = {"hidden_size": 768, "num_attention_heads": 12, "patch_size": 16, "num_hidden_layers": 12}
-_NAFLEX: dict[str, Any] = {"post_norm": True, "interpolation": "bilinear", "antialias": True}
-_SETTINGS: dict[str, tuple[str, str, Any]] = {  # field: the processor's key, GGUF's, and the default
-    "min_tokens": ("min_image_tokens", "visum.vision.min_image_tokens", 64),
-    "max_tokens": ("max_image_tokens", "visum.vision.max_image_tokens", 256),
-    "min_tiles": ("min_tiles", "clip.vision.preproc_min_tiles", 2),
-    "max_tiles": ("max_tiles", "clip.vision.preproc_max_tiles", 10),
-    "tile": ("tile_size", "clip.vision.preproc_tile_size", 512),
-    "tolerance": ("max_pixels_tolerance", "clip.vision.preproc_max_pixels_tolerance", 2.0),
-    "thumbnail": ("use_thumbnail", "visum.vision.use_thumbnail", True),
-}
 _MOST_TOKENS = 1 << 16
-_MARKERS_KEY = "visum.vision.use_image_special_tokens"
+_THINNEST = 2000  # past 256 to 1, the reference's view outgrows its token limit, by the ratio's square root
+
+
+def _uses_markers(reading: Reading) -> bool:
+    assert isinstance(reading.files.source, Checkpoint)
+    return reading.files.source.settings("processor_config.json").flag("use_image_special_tokens", True)
 
 
 @dataclass(frozen=True, kw_only=True)
-class SmartResize:
+class TilesAndThumbnail(Preprocessing):
+    inert_keys = "do_resize|size|max_num_patches|patch_size"
+
     unit: int  # the side of one token, in pixels
-    min_tokens: int
-    max_tokens: int
-    min_tiles: int
-    max_tiles: int  # 1: never tile
-    tile: int
-    tolerance: float
-    thumbnail: bool
-    markers: bool
-    filter: Filter
+    min_tokens: int = key("min_image_tokens", "visum.vision.min_image_tokens", 64)
+    max_tokens: int = key("max_image_tokens", "visum.vision.max_image_tokens", 256)
+    min_tiles: int = key("min_tiles", "preproc_min_tiles", 2)
+    max_tiles: int = key("max_tiles", "preproc_max_tiles", 10)  # 1: never tile
+    tile: int = key("tile_size", "preproc_tile_size", 512)
+    tolerance: float = key("max_pixels_tolerance", "preproc_max_pixels_tolerance", 2.0)
+    thumbnail: bool = key("use_thumbnail", "visum.vision.use_thumbnail", True)
+    markers: bool = key(_uses_markers, "visum.vision.use_image_special_tokens", True)
+    filter: Filter = filter_key("bilinear")
 
     def __post_init__(self) -> None:
         if self.tile % self.unit or not self.min_tiles <= self.max_tiles <= 100:
@@ -74,6 +51,8 @@ class SmartResize:
             raise ModelError(f"the model's settings ask for views of over {_MOST_TOKENS} tokens. Check the files.")
 
     def plans(self, size: Size, budget: int | None) -> Iterator[ImagePlan]:
+        if max(size) > _THINNEST * min(size):
+            raise ImageError(f"a {size[0]}x{size[1]} picture is too thin for this model. Crop it to {_THINNEST} to 1.")
         whole = self.smart_size(size)
         area = math.prod(max(self.unit // 2, self.unit * round(side / self.unit)) for side in size)
         if area > self.max_tokens * self.unit**2 * self.tolerance:
@@ -83,6 +62,17 @@ class SmartResize:
         if budget is not None:
             smaller = replace(self, min_tokens=1, max_tokens=budget).smart_size(size, shrink=True)
             yield self._plan((min(smaller[0], budget * self.unit), min(smaller[1], budget * self.unit)))
+
+    def edge_sizes(self) -> list[Size]:
+        unit, least, most = self.unit, math.isqrt(self.min_tokens), math.isqrt(self.max_tokens)
+        untiled, half, even = math.isqrt(int(self.max_tokens * self.tolerance)), unit // 2, least + least % 2
+        return [
+            (even * unit + half, (even + 1) * unit + half),  # one half goes down to even, and one up
+            (least * unit - half - 1, least * unit),  # the two token limits
+            (most * unit + half + 1, most * unit),
+            *((untiled * unit + half + step,) * 2 for step in (-1, 1)),  # on each side of tiling
+            (most * unit, 7 * unit),  # the position table is reduced
+        ]
 
     def smart_size(self, size: Size, *, shrink: bool = False) -> Size:
         """Whole tokens: the nearest (Python's round takes halves to even), unless that leaves the token limits."""
@@ -116,7 +106,7 @@ class SmartResize:
 
         def cut(pixels: Bytes, backend: HostBackend) -> list[Bytes]:
             canvas = (columns * self.tile, rows * self.tile)
-            tiles = pictures.cut_tiles(resize(pixels, canvas, self.filter, backend), self.tile) if tiled else []
+            tiles = cut_tiles(resize(pixels, canvas, self.filter, backend), self.tile) if tiled else []
             return tiles if len(tiles) == len(views) else [*tiles, resize(pixels, whole, self.filter, backend)]
 
         layout: list[str | int] = ["<|image_start|>"]
@@ -126,27 +116,23 @@ class SmartResize:
         return ImagePlan(tuple(x for x in layout if self.markers or isinstance(x, int)), tuple(views.values()), cut)
 
 
-def _read_settings(settings: Settings, *, gguf: bool) -> dict[str, Any]:
-    readers: dict[type, Any] = {int: settings.integer, float: settings.number, bool: settings.flag}
-    return {field: readers[type(default)](keys[gguf], default) for field, (*keys, default) in _SETTINGS.items()}
-
-
-def _as_in_gguf(tensors: dict[str, Tensor], tower: TowerConfig) -> dict[str, Tensor]:
-    """Convolution kernels lose their middle axis, and the patch matrix goes from (y, x, channel) to (channel, y, x)."""
-    for name, tensor in tensors.items():
-        if name.endswith("shortconv.conv.weight") and tensor.shape[1:-1] == (1,):
-            tensors[name] = tensor.reshape(tensor.shape[0], tensor.shape[-1])
-        elif name == "v.patch_embd.weight" and tensor.shape == (tower.width, 3 * tower.patch**2):
-            data = tensor.data.reshape(tower.width, tower.patch**2, 3, -1).swapaxes(1, 2).reshape(-1)
-            tensors[name] = Tensor(tensor.type, (tower.width, 3, tower.patch, tower.patch), data)
-    return tensors
+@dataclass(frozen=True, kw_only=True)
+class Lfm2Projector(MlpProjector):
+    def is_inert(self, tensor_name: str) -> bool:
+        """LFM2.5's exports can carry the norm that their settings turn off."""
+        return tensor_name.startswith("mm.input_norm.")
 
 
 class Lfm2Vl(Family):
     name = "LFM2-VL"
     model_types = ("lfm2_vl", "lfm2-vl")
     projector_type = "lfm2"
-    architectures = ("lfm2",)
+    decoders = (Lfm2,)
+    tensor_names = NaFlex.tensor_names | {"multi_modal_projector.layer_norm": "mm.input_norm"}
+    tensor_names |= {f"multi_modal_projector.linear_{number}": f"mm.{number}" for number in (1, 2)}
+    # config.json's copies of the processor's keys.
+    inert_keys = "do_image_splitting|encoder_patch_size|m(in|ax)_(image_tokens|tiles|pixels_tolerance)|tile_size"
+    inert_keys += "|use_(thumbnail|image_special_tokens)"
     end_token = "<|im_end|>"
     template_names = ("chatml",)
     own_template = "{{ bos_token }}" + CHATML
@@ -156,61 +142,28 @@ class Lfm2Vl(Family):
         "the position table is resized bilinearly, with antialiasing",
         "the projector's norm, if it has one, has epsilon 1e-5",
     )
-    preprocessing: SmartResize
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
-        config, processor = checkpoint.config, pictures.processor_settings(checkpoint)
-        vision = config.section("vision_config")
-        fields = checkpoint_tower(vision, _VISION_DEFAULTS) | pictures.normalisation(processor) | _NAFLEX
-        config.require("vision_feature_layer", -1, -2)
-        fields["features"] = (fields["features"][0] - (config.values.get("vision_feature_layer") == -2),)
-        side = math.isqrt(vision.integer("num_patches", 256))
-        tower = TowerConfig(**fields, table=(side, side), merge=config.integer("downsample_factor", 2))
-        processor.require("encoder_patch_size", tower.patch)
-        processor.require("downsample_factor", tower.merge)
-        projector = ProjectorConfig(
-            ("mm.1", "mm.2"),
-            checkpoint_activation(config, "projector_hidden_act", "gelu"),
-            1e-5 if config.flag("projector_use_layernorm", True) else None,
-            config.flag("projector_bias", True),
+    def read_vision(cls, files: ModelFiles) -> Vision:
+        tower, top, processor = NaFlex.read(files), files.section("top"), files.section("processor")
+        known: dict[str, Any] = {}
+        if files.is_gguf:
+            merge = top.integer(MERGE_KEY, 2)
+            normed, biased = "mm.input_norm.weight" in files.tensors, "mm.1.bias" in files.tensors
+            # Older files do not name the filter. Only LFM2.5's two smaller models use bilinear.
+            if "image_resize_algo" not in top and (normed or files.section("text").raw("vocab_size") == 128000):
+                known["filter"] = "bicubic"
+                top.assume("image_resize_algo", "bicubic")
+        else:
+            merge = top.integer("downsample_factor", 2)
+            normed, biased = top.flag("projector_use_layernorm", True), top.flag("projector_bias", True)
+            top.require("vision_feature_layer", -1, -2)
+            tower = tower.with_features((tower.layers - (top.raw("vision_feature_layer") == -2),))
+            processor.require("encoder_patch_size", tower.patch)
+            processor.require("downsample_factor", merge)
+            if not processor.flag("do_image_splitting", True):
+                known |= {"min_tiles": 1, "max_tiles": 1}
+        projector = Lfm2Projector.read(
+            files, merge=merge, layers=("mm.1", "mm.2"), norm_eps=1e-5 if normed else None, biased=biased
         )
-        settings = _read_settings(processor, gguf=False)
-        if not processor.flag("do_image_splitting", True):
-            settings |= {"min_tiles": 1, "max_tiles": 1}
-        preprocessing = SmartResize(
-            unit=tower.patch * tower.merge,
-            markers=checkpoint.settings("processor_config.json").flag("use_image_special_tokens", True),
-            filter=pictures.checkpoint_filter(processor, "bilinear"),
-            **settings,
-        )
-        tensors = _as_in_gguf(rename(checkpoint.tensors, _NAMES), tower)
-        decoder = checkpoint_decoder(config, config.section("text_config"), tensors, "lfm2")
-        return cls(checkpoint, tensors, decoder, tower, projector, preprocessing)
-
-    @classmethod
-    def from_gguf(cls, pair: GgufPair) -> Self:
-        metadata = pair.mmproj.metadata
-        corrections: list[str] = []
-        decoder, text_tensors = gguf_decoder(pair.text)
-        fields, tensors = gguf_tower(pair.mmproj, corrections)
-        merge = metadata.integer("clip.vision.projector.scale_factor", 2)
-        tower = TowerConfig(
-            **fields, **_NAFLEX, activation=gguf_activation(metadata, "vision", "gelu_tanh"), merge=merge
-        )
-        has_norm = "mm.input_norm.weight" in tensors
-        activation = gguf_activation(metadata, "projector", "gelu")
-        projector = ProjectorConfig(("mm.1", "mm.2"), activation, 1e-5 if has_norm else None, "mm.1.bias" in tensors)
-        # Older files do not name the filter. Only LFM2.5's two smaller models use bilinear.
-        bicubic = has_norm or pair.text.metadata.values.get("lfm2.vocab_size") == 128000
-        preprocessing = SmartResize(
-            unit=tower.patch * merge,
-            markers=metadata.flag(_MARKERS_KEY, True),
-            filter=pictures.gguf_filter(metadata, "bicubic" if bicubic else "bilinear"),
-            **_read_settings(metadata, gguf=True),
-        )
-        return cls(pair, text_tensors | tensors, decoder, tower, projector, preprocessing, corrections)
-
-    def mmproj_metadata(self) -> dict[str, Any]:
-        settings = {key: getattr(self.preprocessing, field) for field, (_, key, _) in _SETTINGS.items()}
-        return settings | {_MARKERS_KEY: self.preprocessing.markers, pictures.RESIZE_KEY: self.preprocessing.filter}
+        return tower, projector, TilesAndThumbnail.read(files, unit=tower.patch * merge, **known)

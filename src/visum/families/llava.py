@@ -1,35 +1,25 @@
 """LLaVA-1.5 and 1.6: a fixed-size tower, chosen hidden states and a small MLP."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
 
-import numpy as np
-
+from visum.architectures.decoder import Decoder
+from visum.architectures.llama import Llama, Mistral
+from visum.architectures.projector import MlpProjector
+from visum.architectures.qwen2 import Qwen2
+from visum.architectures.siglip import Clip, Siglip
+from visum.architectures.tower import CLIP_MEAN, CLIP_STD
 from visum.checkpoint.folder import Checkpoint
+from visum.checkpoint.model_files import ModelFiles
 from visum.checkpoint.pairing import GgufPair
 from visum.checkpoint.settings import Settings
 from visum.errors import ModelError
-from visum.families import pictures
-from visum.families.base import IMAGE_MARKER, Family, Part, Programs
-from visum.families.decoders import checkpoint_decoder, gguf_decoder
-from visum.families.llava_pictures import AnyResolution, CentreCrop, Square
-from visum.families.names import LLAMA_NAMES, SIGLIP_NAMES, rename
-from visum.families.templates import VICUNA
-from visum.families.towers import checkpoint_activation, checkpoint_tower, gguf_activation, gguf_tower
-from visum.layers.tower import ProjectorConfig, TowerConfig
-from visum.layers.weights import Weights
-from visum.ops.program import Activation
-from visum.ops.tensor import Tensor
-
-_NEWLINE = "v.image_newline"
-_NAMES = {**SIGLIP_NAMES, **LLAMA_NAMES, "image_newline": _NEWLINE}
-_NAMES |= {"multi_modal_projector.linear_1": "mm.0", "multi_modal_projector.linear_2": "mm.2"}
-_SIZES = ("hidden_size", "num_attention_heads", "num_hidden_layers", "patch_size", "image_size")
-_CLIP: dict[str, Any] = dict(zip(_SIZES, (768, 12, 12, 32, 224), strict=True))
-_CLIP |= {"layer_norm_eps": 1e-5, "hidden_act": "quick_gelu"}
-_SIGLIP = dict(zip(_SIZES, (768, 12, 12, 16, 224), strict=True))
-_CLIP_MEAN_AND_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
-PINPOINTS_KEY = "clip.vision.image_grid_pinpoints"
+from visum.families.base import Family, Vision
+from visum.preprocessing.any_resolution import NEWLINE, PINPOINTS_KEY, AnyResolution
+from visum.preprocessing.square import CentreCrop, Square
+from visum.text.named_templates import VICUNA
+from visum.text.parts import Part, Text
 
 
 def _hidden_states(settings: Settings, key: str, blocks: int, default: int) -> tuple[int, ...]:
@@ -39,21 +29,14 @@ def _hidden_states(settings: Settings, key: str, blocks: int, default: int) -> t
     return states
 
 
-def _any_resolution(pinpoints: Any, tensors: Mapping[str, Tensor], origin: str, **square: Any) -> AnyResolution:
-    """`pinpoints` holds heights and widths in turn, flat or in pairs."""
-    sides = Settings({"pinpoints": np.array(pinpoints, object).ravel().tolist()}, origin).integers("pinpoints")
-    if not sides or len(sides) % 2 or any(not 0 < side < 1 << 14 or side % square["side"] for side in sides):
-        raise ModelError(f"{origin}: image_grid_pinpoints must be pairs of multiples of {square['side']}. Correct it.")
-    weights = Weights(tensors, origin)
-    newline = weights.get(_NEWLINE, weights.get("mm.2.weight", None, None).shape[0]).to_float().copy()
-    return AnyResolution(**square, canvases=tuple(zip(sides[1::2], sides[::2], strict=True)), newline=newline)
-
-
 class Llava(Family):
     name = "LLaVA"
     model_types: ClassVar[tuple[str, ...]] = ("llava", "llava_next")
     projector_type = "mlp"
-    architectures: ClassVar[tuple[str, ...]] = ("llama", "qwen2")
+    decoders: ClassVar[tuple[type[Decoder], ...]] = (Llama, Mistral, Qwen2)
+    tensor_names = Siglip.tensor_names | {"image_newline": NEWLINE}
+    tensor_names |= {"multi_modal_projector.linear_1": "mm.0", "multi_modal_projector.linear_2": "mm.2"}
+    inert_keys = "image_grid_pinpoints|aspect_ratio_setting|image_crop_resolution|image_aspect_ratio|mm_projector_type"
     end_token = "</s>"
     template_names: ClassVar[tuple[str, ...]] = ("vicuna",)
     own_template = VICUNA
@@ -62,18 +45,31 @@ class Llava(Family):
         "whether pictures are cropped or padded, and the padding's colour",
         "where pictures go in the prompt",
     )
-    preprocessing: Square
+    tower: Siglip
 
     @classmethod
     def recognises(cls, source: Checkpoint | GgufPair) -> bool:
-        if isinstance(source, GgufPair) and "clip.projector_type" not in source.mmproj.metadata:
+        if isinstance(source, GgufPair) and source.projector_type is None:
             return {"mm.0.weight", "mm.2.weight"} <= source.mmproj.tensors.keys()
         return super().recognises(source)
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
-        config, processor = checkpoint.config, pictures.processor_settings(checkpoint)
-        vision, tensors = config.section("vision_config"), rename(checkpoint.tensors, _NAMES)
+    def read_vision(cls, files: ModelFiles) -> Vision:
+        tower = cls._gguf_tower(files) if files.is_gguf else cls._checkpoint_tower(files)
+        biased = (
+            "mm.0.bias" in files.tensors
+            if files.is_gguf
+            else files.section("top").flag("multimodal_projector_bias", True)
+        )
+        return (
+            tower,
+            MlpProjector.read(files, biased=biased),
+            cls._preprocessing(files, side=tower.side, cells=tower.table[0]),
+        )
+
+    @classmethod
+    def _checkpoint_tower(cls, files: ModelFiles) -> Siglip:
+        config, vision = files.section("top"), files.section("vision")
         vision.require("model_type", "clip_vision_model", "siglip_vision_model")
         clip = vision.string("model_type", "clip_vision_model") == "clip_vision_model"
         if config.string("vision_feature_select_strategy", "default") != ("default" if clip else "full"):
@@ -81,100 +77,52 @@ class Llava(Family):
                 f"{config.origin}: vision_feature_select_strategy must be 'default' for a CLIP tower and 'full' for "
                 "SigLIP, so that the decoder gets exactly the patches. Correct it."
             )
-        defaults = _CLIP if clip else _SIGLIP
-        fields = checkpoint_tower(vision, defaults) | pictures.normalisation(processor, *_CLIP_MEAN_AND_STD)
-        fields["features"] = _hidden_states(config, "vision_feature_layer", fields["features"][0], -2)
-        side = vision.integer("image_size", defaults["image_size"])
-        cells = side // fields["patch"]
-        tower = TowerConfig(**fields, table=(cells, cells), class_token=clip, pre_norm=clip)
-
-        square: dict[str, Any] = {
-            "side": side,
-            "cells": cells,
-            "filter": pictures.checkpoint_filter(processor, "bicubic"),
-        }
-        processor.require("do_resize", True)
-        processor.require("crop_size", side, {"height": side, "width": side})
-        preprocessing: Square
-        if config.string("model_type") == "llava_next":
-            processor.require("size", side, {"shortest_edge": side}, {"height": side, "width": side})
-            config.require("use_image_newline_parameter", True)
-            pinpoints = processor.values.get("image_grid_pinpoints") or config.values.get("image_grid_pinpoints")
-            preprocessing = _any_resolution(pinpoints, tensors, processor.origin, **square)
-        else:
-            processor.require("size", side, {"shortest_edge": side})
-            processor.require("do_center_crop", True)
-            processor.require("do_pad", False)
-            preprocessing = CentreCrop(**square)
-        activation = checkpoint_activation(config, "projector_hidden_act", "gelu")
-        projector = ProjectorConfig(("mm.0", "mm.2"), activation, biased=config.flag("multimodal_projector_bias", True))
-        decoder = checkpoint_decoder(config, config.section("text_config"), tensors)
-        return cls(checkpoint, tensors, decoder, tower, projector, preprocessing)
+        tower = (Clip if clip else Siglip).read(files, {"mean": CLIP_MEAN, "std": CLIP_STD}, post_norm=False)
+        return tower.with_features(_hidden_states(config, "vision_feature_layer", tower.layers, -2))
 
     @classmethod
-    def from_gguf(cls, pair: GgufPair) -> Self:
-        metadata = pair.mmproj.metadata
-        corrections: list[str] = []
-        if "mm.3.weight" in pair.mmproj.tensors:
+    def _gguf_tower(cls, files: ModelFiles) -> Siglip:
+        assert isinstance(files.source, GgufPair)
+        path, metadata, clip = files.source.mmproj.path, files.root("vision"), "v.class_embd" in files.tensors
+        if "mm.3.weight" in files.tensors:
             raise ModelError(
-                f"{pair.mmproj.path}: projectors with norms (mlp_norm, mm.3) are unsupported. Use a model whose "
-                "projector is a plain mlp."
+                f"{path}: projectors with norms (mlp_norm, mm.3) are unsupported. Use a model whose projector is a "
+                "plain mlp."
             )
-        if "clip.projector_type" not in metadata:
-            corrections.append("the file names no projector type; its tensors are those of mlp")
-        decoder, text_tensors = gguf_decoder(pair.text)
-        fields, tensors = gguf_tower(pair.mmproj, corrections)
-        clip, (blocks,) = "v.class_embd" in tensors, fields["features"]
-        side = metadata.integer("clip.vision.image_size")
-        if decoder.architecture == "qwen2" and not clip and "v.post_ln.weight" in tensors and side == 378:
-            corrections.append(f"the file says 378 pixels and {blocks} blocks; nanoLLaVA runs 384 and {blocks - 2}")
-            corrections.append("the file has a final tower norm, which nanoLLaVA does not apply")
-            side, blocks = 384, blocks - 2
-        if side // fields["patch"] != fields["table"][0]:
-            raise ModelError(
-                f"{pair.mmproj.path}: image_size {side} does not fit the position table. Convert it again."
-            )
-        fields["features"] = _hidden_states(metadata, "clip.vision.feature_layer", blocks, blocks)
+        if files.source.projector_type is None:
+            files.corrections.append("the file names no projector type; its tensors are those of mlp")
+        tower = (Clip if clip else Siglip).read(files, post_norm=False)
         # llama.cpp's converter sets use_gelu only for the erf kind, so it is false for SigLIP's tanh too.
-        usual: Activation = (
-            "gelu_tanh" if not clip else "gelu" if metadata.flag("clip.use_gelu", False) else "quick_gelu"
-        )
-        activation = gguf_activation(metadata, "vision", usual)
-        tower = TowerConfig(**fields, activation=activation, class_token=clip, pre_norm=clip)
-
-        square = {"side": side, "cells": tower.table[0], "filter": pictures.gguf_filter(metadata, "bicubic")}
-        if "model.image_newline" in tensors:
-            tensors[_NEWLINE] = tensors["model.image_newline"]
-        preprocessing = cls._gguf_preprocessing(metadata, tensors, square)
-        activation = gguf_activation(metadata, "projector", "gelu")
-        projector = ProjectorConfig(("mm.0", "mm.2"), activation, biased="mm.0.bias" in tensors)
-        return cls(pair, text_tensors | tensors, decoder, tower, projector, preprocessing, corrections)
+        if clip and metadata.flag("clip.use_gelu", False) and "visum.vision.activation" not in metadata:
+            tower = replace(tower, activation="gelu")
+        blocks = tower.layers
+        if (
+            files.source.text.architecture == "qwen2"
+            and not clip
+            and "v.post_ln.weight" in files.tensors
+            and tower.side == 378
+        ):
+            files.corrections.append(
+                f"the file says 378 pixels and {blocks} blocks; nanoLLaVA runs 384 and {blocks - 2}"
+            )
+            files.corrections.append("the file has a final tower norm, which nanoLLaVA does not apply")
+            tower, blocks = replace(tower, side=384), blocks - 2
+        if tower.side // tower.patch != tower.table[0]:
+            raise ModelError(f"{path}: image_size {tower.side} does not fit the position table. Convert it again.")
+        return tower.with_features(_hidden_states(files.section("vision"), "feature_layer", blocks, blocks))
 
     @classmethod
-    def _gguf_preprocessing(cls, metadata: Settings, tensors: Mapping[str, Tensor], square: dict[str, Any]) -> Square:
-        if PINPOINTS_KEY not in metadata:
-            return CentreCrop(**square)
-        metadata.require("clip.vision.mm_patch_merge_type", "spatial_unpad")
-        return _any_resolution(metadata.values[PINPOINTS_KEY], tensors, metadata.origin, **square)
-
-    def record(self) -> Programs:
-        programs = super().record()
-        if isinstance(self.preprocessing, AnyResolution):
-            programs.weights.get(_NEWLINE, self.decoder.width)
-        return programs
+    def _preprocessing(cls, files: ModelFiles, **square: Any) -> Square:
+        top = files.section("top")
+        tiled = PINPOINTS_KEY in top if files.is_gguf else top.string("model_type") == "llava_next"
+        return (AnyResolution if tiled else CentreCrop).read(files, **square)
 
     def mmproj_metadata(self) -> dict[str, Any]:
-        metadata: dict[str, Any] = {
-            "clip.has_llava_projector": True,
-            "clip.vision.image_size": self.preprocessing.side,
-            "clip.vision.feature_layer": list(self.tower.features),
-            pictures.RESIZE_KEY: self.preprocessing.filter,
-        }
-        if isinstance(self.preprocessing, AnyResolution):
-            metadata[PINPOINTS_KEY] = [side for canvas in self.preprocessing.canvases for side in canvas[::-1]]
-            metadata["clip.vision.mm_patch_merge_type"] = "spatial_unpad"
-        return metadata
+        return {"clip.has_llava_projector": True, "clip.vision.feature_layer": list(self.tower.features)}
 
     def flatten(self, parts: Sequence[Part]) -> str:
-        """All pictures first, wherever they were placed."""
-        return f"{IMAGE_MARKER}\n" * parts.count(None) + " ".join(filter(None, parts))
+        return self.pictures_first(parts, " ")
+
+    def pictures_first(self, parts: Sequence[Part], separator: str) -> str:
+        texts = [part.text for part in parts if isinstance(part, Text)]
+        return f"{self.image_marker}\n" * (len(parts) - len(texts)) + separator.join(filter(None, texts))

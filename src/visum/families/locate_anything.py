@@ -5,47 +5,46 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
-import numpy as np
-
-from visum.checkpoint.folder import Checkpoint
-from visum.checkpoint.pairing import GgufPair
+from visum.architectures.moonvit import MoonVit
+from visum.architectures.projector import MERGE_KEY, MlpProjector
+from visum.architectures.qwen2 import Qwen2
+from visum.checkpoint.key_table import Reading, key
+from visum.checkpoint.model_files import ModelFiles
 from visum.errors import ImageError
-from visum.families import pictures
-from visum.families.base import BoxTokens, Family, Part
-from visum.families.decoders import checkpoint_decoder, gguf_decoder
-from visum.families.names import LLAMA_NAMES, rename
-from visum.families.pictures import ImagePlan
-from visum.families.towers import checkpoint_tower, gguf_tower
-from visum.layers.tower import ProjectorConfig, TowerConfig
+from visum.families.base import Family, Vision
+from visum.grounding.box_tokens import BoxTokens
 from visum.media.resample import Size, resize_with_pillow
 from visum.ops.backend import HostBackend
-from visum.ops.tensor import Bytes, Tensor
+from visum.ops.tensor import Bytes
+from visum.preprocessing.plan import ImagePlan, Preprocessing
+from visum.text.parts import Image, Part, Text
 from visum.text.template import ChatTemplate
 
-_BLOCK_NAMES = {"norm0": "ln1", "norm1": "ln2", "wqkv": "attn_qkv", "wo": "attn_out"}
-_BLOCK_NAMES |= {"mlp.fc0": "ffn_up", "mlp.fc1": "ffn_down"}
-_NAMES = {
-    **LLAMA_NAMES,
-    **{f"encoder.blocks.N.{name}": f"v.blk.N.{gguf}" for name, gguf in _BLOCK_NAMES.items()},
-    "patch_embed.proj": "v.patch_embd",
-    "patch_embed.pos_emb": "v.position_embd",
-    "encoder.final_layernorm": "v.post_ln",
-    "mlp1.0": "mm.input_norm",
-    "mlp1.1": "mm.1",
-    "mlp1.3": "mm.2",
-}
-_VISION_DEFAULTS = {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 14, "num_hidden_layers": 27}
-_MOONVIT: dict[str, Any] = {"post_norm": True, "interpolation": "bicubic", "rope_theta": 1e4, "merge": 2}
-_PROJECTOR = ProjectorConfig(("mm.1", "mm.2"), norm_eps=1e-5)
 _LONGEST_SIDE = 511  # in patches: the reference's table of rotations ends there
 
 
-@dataclass(frozen=True)
-class NativeSize:
+def _gguf_patch_limit(reading: Reading) -> int:
+    area = int(reading.so_far.patch**2)
+    return reading.settings.integer("image_max_pixels", 25600 * area, minimum=area) // area
+
+
+def _pixel_limits(settings: "NativeSize") -> dict[str, Any]:
+    return {"image_min_pixels": (2 * settings.patch) ** 2, "image_max_pixels": settings.patch_limit * settings.patch**2}
+
+
+@dataclass(frozen=True, kw_only=True)
+class NativeSize(Preprocessing):
+    only = {"merge_kernel_size": ([2, 2],)}
+    inert_keys = "image_min_pixels"
+
     patch: int
-    patch_limit: int
+    patch_limit: int = key("in_token_limit", _gguf_patch_limit, 25600, write=_pixel_limits)
+
+    def edge_sizes(self) -> list[Size]:
+        unit, table = 2 * self.patch, 64 * self.patch  # whole tokens; rounded up; the position table kept; enlarged
+        return [(8 * unit, 6 * unit), (8 * unit + 1, 6 * unit - 1), (table, 2 * unit), (table + 1, 2 * unit)]
 
     def plans(self, size: Size, budget: int | None) -> Iterator[ImagePlan]:
         limit = self.patch_limit
@@ -86,22 +85,15 @@ class NativeSize:
         return ImagePlan(("<img>", math.prod(view) // (2 * self.patch) ** 2, "</img>"), (view,), cut)
 
 
-def _columns_then_rows(tensors: dict[str, Tensor], tower: TowerConfig) -> dict[str, Tensor]:
-    """A checkpoint's Q and K heads alternate column pairs with row pairs. GGUF's have all the column pairs first."""
-    for name, tensor in tensors.items():
-        if ".attn_qkv." in name and tensor.shape[:1] == (3 * tower.width,):
-            rows = np.arange(3 * tower.width, dtype=np.int32)
-            turned = rows[: 2 * tower.width]
-            turned[:] = turned.reshape(2 * tower.heads, -1, 2, 2).swapaxes(1, 2).flatten()
-            tensors[name] = tensor.take_rows(rows)
-    return tensors
-
-
 class LocateAnything(Family):
     name = "LocateAnything"
     model_types = ("locateanything",)
     projector_type = "locateanything"
-    architectures = ("qwen2",)
+    decoders = (Qwen2,)
+    tensor_names = MoonVit.tensor_names | {"mlp1.0": "mm.input_norm", "mlp1.1": "mm.1", "mlp1.3": "mm.2"}
+    inert_keys = "mlp_checkpoint|template"
+    image_token = signature_token = "<IMG_CONTEXT>"
+    top_p_first = True
     end_token = "<|im_end|>"
     template_names = ("chatml",)
     # The layout that the model was trained on. The files' templates differ by a line break, or are Qwen's.
@@ -126,56 +118,26 @@ class LocateAnything(Family):
         "a window of parallel box decoding has 6 slots",
         "the prompt's layout, with a line break after the system sentence",
     )
-    preprocessing: NativeSize
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
-        config, processor = checkpoint.config, pictures.processor_settings(checkpoint)
-        vision, text = config.section("vision_config"), config.section("text_config")
-        vision.require("model_type", "moonvit")
-        for settings in (vision, processor):
-            settings.require("merge_kernel_size", [2, 2])
-        for key in ("use_backbone_lora", "use_llm_lora"):
-            config.require(key, 0)
-        vision.require("hidden_act", "gelu_pytorch_tanh")
+    def read_vision(cls, files: ModelFiles) -> Vision:
+        tower, top, text = MoonVit.read(files), files.section("top"), files.section("text")
+        for name, implemented in {
+            MERGE_KEY: 2,
+            "mlp_connector_layers": 2,
+            "use_backbone_lora": 0,
+            "use_llm_lora": 0,
+        }.items():
+            top.require(name, implemented)
         text.require("block_size", 6)
         text.require("causal_attn", False)
-        fields = checkpoint_tower(vision, _VISION_DEFAULTS | {"layer_norm_eps": 1e-5}) | _MOONVIT
-        table = vision.integer("init_pos_emb_height", 64), vision.integer("init_pos_emb_width", 64)
-        tower = TowerConfig(**fields, **pictures.normalisation(processor), table=table)
-        processor.require("patch_size", tower.patch)
-        preprocessing = NativeSize(tower.patch, processor.integer("in_token_limit", 25600))
-        tensors = _columns_then_rows(rename(checkpoint.tensors, _NAMES), tower)
-        decoder = checkpoint_decoder(config, text, tensors, "qwen2")
-        return cls(checkpoint, tensors, decoder, tower, _PROJECTOR, preprocessing)
-
-    @classmethod
-    def from_gguf(cls, pair: GgufPair) -> Self:
-        metadata = pair.mmproj.metadata
-        corrections: list[str] = []
-        metadata.require("clip.vision.projector.scale_factor", 2)
-        decoder, text_tensors = gguf_decoder(pair.text)
-        fields, tensors = gguf_tower(pair.mmproj, corrections)
-        tower = TowerConfig(**fields, **_MOONVIT)
-        pixels = metadata.integer("clip.vision.image_max_pixels", 25600 * tower.patch**2, minimum=tower.patch**2)
-        preprocessing = NativeSize(tower.patch, pixels // tower.patch**2)
-        return cls(pair, text_tensors | tensors, decoder, tower, _PROJECTOR, preprocessing, corrections)
-
-    def mmproj_metadata(self) -> dict[str, Any]:
-        return {
-            "vision.pos_emb_height": self.tower.table[0],
-            "vision.pos_emb_width": self.tower.table[1],
-            "clip.vision.image_min_pixels": (2 * self.tower.patch) ** 2,
-            "clip.vision.image_max_pixels": self.preprocessing.patch_limit * self.tower.patch**2,
-        }
+        files.section("processor").require("patch_size", tower.patch)
+        projector = MlpProjector(merge=2, layers=("mm.1", "mm.2"), activation="gelu", norm_eps=1e-5)
+        return tower, projector, NativeSize.read(files, patch=tower.patch)
 
     @cached_property
     def template(self) -> ChatTemplate:
         return ChatTemplate(self.own_template, self.name)
-
-    @cached_property
-    def placeholder(self) -> int:
-        return self.token("<IMG_CONTEXT>")
 
     @cached_property
     def answer_tokens(self) -> frozenset[str]:
@@ -189,11 +151,12 @@ class LocateAnything(Family):
         coordinates = range(self.token("<0>"), self.token("<1000>") + 1)
         return BoxTokens(mask, null, end, none, box_start, box_end, label_start, label_end, coordinates)
 
-    def tidy(self, parts: Sequence[Part]) -> Sequence[Part]:
+    def normalise_parts(self, parts: Sequence[Part]) -> Sequence[Part]:
         """llama.cpp's users must type "<image 1>" before a picture. Here the template writes it."""
-        following = [*parts[1:], ""]
-        tidied = [
-            re.sub(r"<image \d+>\Z", "", part) if part and after is None else part
-            for part, after in zip(parts, following, strict=False)
+        trimmed = [
+            Text(re.sub(r"<image \d+>\Z", "", part.text))
+            if isinstance(part, Text) and isinstance(after, Image)
+            else part
+            for part, after in zip(parts, [*parts[1:], None], strict=False)
         ]
-        return [part for part in tidied if part != ""]
+        return [part for part in trimmed if part != Text("")]

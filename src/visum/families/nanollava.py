@@ -1,29 +1,30 @@
 """nanoLLaVA: LLaVA's design with a padded picture, a SigLIP tower and Qwen2."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any
 
+from visum.architectures.qwen2 import Qwen2
+from visum.architectures.siglip import Siglip
 from visum.checkpoint.folder import Checkpoint
+from visum.checkpoint.model_files import ModelFiles
 from visum.checkpoint.pairing import GgufPair
-from visum.checkpoint.settings import Settings
-from visum.families.base import IMAGE_MARKER, Part
-from visum.families.decoders import checkpoint_decoder
-from visum.families.llava import PINPOINTS_KEY, Llava
-from visum.families.llava_pictures import PadToSquare, Square
-from visum.families.names import LLAMA_NAMES, SIGLIP_NAMES, rename
-from visum.families.templates import CHATML
-from visum.families.towers import checkpoint_tower
-from visum.layers.tower import ProjectorConfig, TowerConfig
-from visum.ops.tensor import Tensor
+from visum.families.llava import Llava
+from visum.preprocessing.any_resolution import PINPOINTS_KEY
+from visum.preprocessing.square import PadToSquare, Square
+from visum.text.named_templates import CHATML
+from visum.text.parts import Part, Text
 
-_NAMES = SIGLIP_NAMES | LLAMA_NAMES | {"mm_projector.0": "mm.0", "mm_projector.2": "mm.2"}
-_SIGLIP_400M = {"hidden_size": 1152, "num_attention_heads": 16, "num_hidden_layers": 27, "patch_size": 14}
+_SIGLIP_400M = {"width": 1152, "heads": 16, "layers": 27, "patch": 14, "side": 384}
 
 
 class NanoLlava(Llava):
     name = "nanoLLaVA"
     model_types = ("llava-qwen2",)
-    architectures = ("qwen2",)
+    decoders = (Qwen2,)
+    tensor_names = Siglip.tensor_names | {"mm_projector.0": "mm.0", "mm_projector.2": "mm.2"}
+    inert_keys = (
+        "mm_(hidden_size|vision_tower|projector_lr)|(un)?(freeze|tune)_.*|tokenizer_.*|use_mm_proj|language_model"
+    )
     end_token = "<|im_end|>"
     template_names = ("chatml",)
     own_template = (
@@ -34,29 +35,24 @@ class NanoLlava(Llava):
     @classmethod
     def recognises(cls, source: Checkpoint | GgufPair) -> bool:
         if isinstance(source, GgufPair):
-            tiled_or_clip = PINPOINTS_KEY in source.mmproj.metadata or "v.class_embd" in source.mmproj.tensors
+            tiled_or_clip = (
+                f"clip.vision.{PINPOINTS_KEY}" in source.mmproj.metadata or "v.class_embd" in source.mmproj.tensors
+            )
             if source.text.architecture != "qwen2" or tiled_or_clip:
                 return False
         return super().recognises(source)
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
-        config, tensors = checkpoint.config, rename(checkpoint.tensors, _NAMES)
-        config.require("mm_projector_type", "mlp2x_gelu")
-        config.require("image_aspect_ratio", "pad")
-        vision = config.section("vision_config")
-        fields = checkpoint_tower(vision, _SIGLIP_400M)
-        fields["features"] = (fields["features"][0] - 1,)  # its code drops the last block
-        side = vision.integer("image_size", 384)
-        cells = side // fields["patch"]
-        tower = TowerConfig(**fields, table=(cells, cells))
-        preprocessing = PadToSquare(side=side, cells=cells, filter="bicubic")
-        decoder = checkpoint_decoder(config, config, tensors, "qwen2")
-        return cls(checkpoint, tensors, decoder, tower, ProjectorConfig(("mm.0", "mm.2")), preprocessing)
+    def _checkpoint_tower(cls, files: ModelFiles) -> Siglip:
+        files.section("top").require("mm_projector_type", "mlp2x_gelu")
+        files.section("top").require("image_aspect_ratio", "pad")
+        tower = Siglip.read(files, _SIGLIP_400M, post_norm=False, mean=(0.5,) * 3, std=(0.5,) * 3)
+        return tower.with_features((tower.layers - 1,))  # its code drops the last block
 
     @classmethod
-    def _gguf_preprocessing(cls, metadata: Settings, tensors: Mapping[str, Tensor], square: dict[str, Any]) -> Square:
-        return PadToSquare(**square)
+    def _preprocessing(cls, files: ModelFiles, **square: Any) -> Square:
+        """A checkpoint's processor is in its code."""
+        return PadToSquare.read(files, **square) if files.is_gguf else PadToSquare(**square, filter="bicubic")
 
     def flatten(self, parts: Sequence[Part]) -> str:
-        return "".join(f"{IMAGE_MARKER}\n" if part is None else part for part in parts)
+        return "".join(part.text if isinstance(part, Text) else f"{self.image_marker}\n" for part in parts)

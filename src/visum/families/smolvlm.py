@@ -5,48 +5,45 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
 
-from visum.checkpoint.folder import Checkpoint
-from visum.checkpoint.pairing import GgufPair
+from visum.architectures.llama import Llama, Mistral
+from visum.architectures.projector import MERGE_KEY, MlpProjector
+from visum.architectures.siglip import Siglip
+from visum.checkpoint.key_table import key
+from visum.checkpoint.model_files import ModelFiles
 from visum.errors import ModelError
-from visum.families import pictures
-from visum.families.base import Family
-from visum.families.decoders import checkpoint_decoder, gguf_decoder
-from visum.families.names import LLAMA_NAMES, SIGLIP_NAMES, rename
-from visum.families.pictures import ImagePlan
-from visum.families.towers import checkpoint_tower, gguf_activation, gguf_tower
-from visum.layers.tower import ProjectorConfig, TowerConfig
+from visum.families.base import Family, Vision
 from visum.media.resample import Filter, Size, resize
 from visum.ops.backend import HostBackend
 from visum.ops.tensor import Bytes
+from visum.preprocessing.plan import ImagePlan, Preprocessing, cut_tiles, filter_key
 
-_NAMES = SIGLIP_NAMES | LLAMA_NAMES | {"connector.modality_projection.proj": "mm.model.fc"}
-_VISION_DEFAULTS = {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32, "num_hidden_layers": 12}
-_PROJECTOR = ProjectorConfig(("mm.model.fc",), biased=False)
 _FENCE = "<fake_token_around_image>"
 _NOT_DOCTAGS = re.compile(r"<\|.*|<(image|global-img|fake_token_around_image|end_of_utterance|row_\d+_col_\d+)>")
 _LONGEST_SIDE = 4096  # the reference's own cap
 
 
-@dataclass(frozen=True)
-class Tiling:
-    long_side: int
-    tile: int
-    tile_tokens: int
-    split: bool
-    filter: Filter
+@dataclass(frozen=True, kw_only=True)
+class Tiling(Preprocessing):
+    only = {"do_resize": (True,)}
 
-    @classmethod
-    def of(cls, tower: TowerConfig, long_side: int, tile: int, split: bool, name: Filter) -> Self:
-        side = tower.table[0]
-        if tile // tower.patch != side or side % tower.merge:
-            raise ModelError(
-                f"tiles of {tile} pixels do not fit this tower's {side}x{side} positions. Check the files."
-            )
-        if long_side > 16 * _LONGEST_SIDE:
-            raise ModelError(f"the model's settings scale pictures to {long_side} pixels a side. Check the files.")
-        return cls(long_side, tile, (side // tower.merge) ** 2, split, name)
+    tile_tokens: int
+    tile: int = key(lambda r: r.settings.section("max_image_size").integer("longest_edge", 364), "image_size")
+    long_side: int = key(
+        lambda r: r.settings.section("size").integer("longest_edge", 1456),
+        "preproc_image_size",
+        gguf_default=lambda read: 4 * read.tile,
+    )
+    split: bool = key("do_image_splitting", "visum.vision.split", True)
+    filter: Filter = filter_key("lanczos")
+
+    def __post_init__(self) -> None:
+        if self.long_side > 16 * _LONGEST_SIDE:
+            raise ModelError(f"the model's settings scale pictures to {self.long_side} pixels a side. Check the files.")
+
+    def edge_sizes(self) -> list[Size]:
+        long, tile = self.long_side, self.tile  # no resize; a second row of tiles; an odd short side; a reduction
+        return [(long, tile), (long, tile + 1), (tile - 1, long), (2 * long + 1, tile + 3)]
 
     def plans(self, size: Size, budget: int | None) -> Iterator[ImagePlan]:
         yield self._plan(size, self.long_side)
@@ -69,7 +66,7 @@ class Tiling:
             pixels = resize(pixels, (columns * self.tile, rows * self.tile), self.filter, backend)
             if not tiled:
                 return [pixels]
-            return [*pictures.cut_tiles(pixels, self.tile), resize(pixels, tile, self.filter, backend)]
+            return [*cut_tiles(pixels, self.tile), resize(pixels, tile, self.filter, backend)]
 
         layout: list[str | int] = []
         for row in range(1, rows + 1) if tiled else ():
@@ -94,7 +91,10 @@ class SmolVlm(Family):
     name = "SmolVLM"
     model_types = ("idefics3", "smolvlm")
     projector_type = "idefics3"
-    architectures = ("llama",)
+    decoders = (Llama, Mistral)
+    tensor_names = Siglip.tensor_names | {"connector.modality_projection.proj": "mm.model.fc"}
+    inert_keys = "perceiver_config|pixel_shuffle_factor|size|max_image_size|use_base_siglip|video_sampling"
+    signature_token = _FENCE
     end_token = "<end_of_utterance>"
     template_names = ("smolvlm",)
     own_template = (
@@ -103,44 +103,17 @@ class SmolVlm(Family):
         "{% endfor %}{{ 'Assistant:' if add_generation_prompt }}"
     )
     unrecorded = ("pictures are stretched to whole tiles, and a global view follows the tiles",)
-    preprocessing: Tiling
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
-        config, processor = checkpoint.config, pictures.processor_settings(checkpoint)
-        vision, tensors = config.section("vision_config"), rename(checkpoint.tensors, _NAMES)
-        processor.require("do_resize", True)
-        fields = checkpoint_tower(vision, _VISION_DEFAULTS) | pictures.normalisation(processor)
-        side = vision.integer("image_size", 224) // fields["patch"]
-        tower = TowerConfig(**fields, table=(side, side), post_norm=True, merge=config.integer("scale_factor", 2))
-        tiling = Tiling.of(
-            tower,
-            processor.section("size").integer("longest_edge", 1456),
-            processor.section("max_image_size").integer("longest_edge", 364),
-            processor.flag("do_image_splitting", True),
-            pictures.checkpoint_filter(processor, "lanczos"),
-        )
-        decoder = checkpoint_decoder(config, config.section("text_config"), tensors)
-        return cls(checkpoint, tensors, decoder, tower, _PROJECTOR, tiling)
-
-    @classmethod
-    def from_gguf(cls, pair: GgufPair) -> Self:
-        metadata = pair.mmproj.metadata
-        corrections: list[str] = []
-        decoder, text_tensors = gguf_decoder(pair.text)
-        fields, tensors = gguf_tower(pair.mmproj, corrections)
-        activation = gguf_activation(metadata, "vision", "gelu_tanh")
-        merge = metadata.integer("clip.vision.projector.scale_factor")
-        tower = TowerConfig(**fields, activation=activation, post_norm=True, merge=merge)
-        tile = metadata.integer("clip.vision.image_size")
-        tiling = Tiling.of(
-            tower,
-            metadata.integer("clip.vision.preproc_image_size", 4 * tile),
-            tile,
-            metadata.flag("visum.vision.split", True),
-            pictures.gguf_filter(metadata, "lanczos"),
-        )
-        return cls(pair, text_tensors | tensors, decoder, tower, _PROJECTOR, tiling, corrections)
+    def read_vision(cls, files: ModelFiles) -> Vision:
+        tower, top = Siglip.read(files, {"width": 1152, "heads": 16, "patch": 32}), files.section("top")
+        side, merge = tower.table[0], top.integer(MERGE_KEY) if files.is_gguf else top.integer("scale_factor", 2)
+        tiling = Tiling.read(files, tile_tokens=(side // merge) ** 2)
+        if tiling.tile // tower.patch != side or side % merge:
+            raise ModelError(
+                f"tiles of {tiling.tile} pixels do not fit this tower's {side}x{side} positions. Check the files."
+            )
+        return tower, MlpProjector(merge=merge, layers=("mm.model.fc",), activation="gelu", biased=False), tiling
 
     @cached_property
     def answer_tokens(self) -> frozenset[str]:
@@ -149,11 +122,3 @@ class SmolVlm(Family):
         if self.tokenizer.id_of("<doctag>") is None:
             return frozenset()
         return frozenset(text for text in controls if not _NOT_DOCTAGS.fullmatch(text))
-
-    def mmproj_metadata(self) -> dict[str, Any]:
-        return {
-            "clip.vision.image_size": self.preprocessing.tile,
-            "clip.vision.preproc_image_size": self.preprocessing.long_side,
-            "visum.vision.split": self.preprocessing.split,
-            pictures.RESIZE_KEY: self.preprocessing.filter,
-        }

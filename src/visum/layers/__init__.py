@@ -1,1 +1,1 @@
-"""One vision tower and one decoder, with options, recorded as programs."""
+"""The blocks that architectures compose, over a builder that records them as a program."""

@@ -8,8 +8,10 @@ from typing import Literal, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from visum.ops.program import Op, Program
-from visum.ops.state import SequenceState, Span
+from visum.ops.capabilities import Capabilities
+from visum.ops.program import GRID_ROWS, ONE_ROW, Op, Program
+from visum.ops.span import Span
+from visum.ops.state import SequenceState
 from visum.ops.tensor import Bytes, Floats, Ints
 
 Precision = Literal["exact", "fast"]
@@ -18,8 +20,6 @@ Result = TypeVar("Result")
 # Long work is a generator. It yields the share that is done, several times a second, and returns its result. Between
 # yields the caller can show progress, serve other requests or drop the work.
 Work: TypeAlias = Generator[float, None, Result]
-
-GRID_ROWS = "grid"  # the row count of values that have one row per cell of `Call.grid`
 
 
 def complete(work: Work[Result]) -> Result:
@@ -36,13 +36,12 @@ class Call:
     """The run-time values of one replay."""
 
     inputs: Mapping[str, Floats | Ints] = field(default_factory=dict)  # each [rows, width] and C-contiguous
-    views: Sequence[int] = ()  # the number of rows in each view, for Attention
-    spans: Sequence[Span] = ()  # for CachedAttention and ShortConv; their states have room for them
+    spans: Sequence[Span] = ()  # for the ops that have a slot; each state has reserved its span's rows
     grid: tuple[int, int] = (0, 0)  # rows and columns, for Interpolate
 
     def row_counts(self, program: Program) -> dict[str, int]:
         counts = {value.rows: len(self.inputs[name]) for name, value in program.inputs.items()}
-        return counts | {GRID_ROWS: self.grid[0] * self.grid[1]}
+        return counts | {GRID_ROWS: self.grid[0] * self.grid[1], ONE_ROW: 1}
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class Executable(ABC):
 
     @abstractmethod
     def run(self, call: Call) -> Work[dict[str, Floats]]:
-        """Compute the program's outputs, as arrays that the caller owns."""
+        """Compute the program's outputs, as arrays that the caller owns. The caller advances each state's length."""
 
     @abstractmethod
     def new_state(self) -> SequenceState:
@@ -68,12 +67,17 @@ class Executable(ABC):
 
 class Backend(ABC):
     name: str  # the back end, then what it runs on: "cpu/avx2"
+    capabilities: Capabilities
     patches_per_call = 1024  # views share an encoder call up to this many patches
     rows_per_step = 512  # a prompt is read in chunks of this many rows
 
-    @abstractmethod
     def declines(self, op: Op) -> str | None:
         """What the op needs that this back end lacks, or None. It never runs something similar instead."""
+        return self.capabilities.lack(op)
+
+    @abstractmethod
+    def operations_per_second(self) -> float:
+        """Roughly what its GEMMs reach, to estimate a long wait."""
 
     @abstractmethod
     def compile(self, program: Program) -> Executable:

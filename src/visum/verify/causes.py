@@ -7,7 +7,8 @@ from itertools import groupby
 import numpy as np
 
 from visum.families.base import Family
-from visum.layers.decoder import IMAGE_ROW
+from visum.ops.program import Interpolate
+from visum.ops.span import IMAGE_ROW
 from visum.ops.tensor import Floats
 from visum.verify.file_differences import damaged_tensor
 from visum.verify.pixel_causes import pixel_cause, size_cause
@@ -32,8 +33,8 @@ class Evidence:
         tower, found, expected = self.family.tower, self.found, self.expected
         if stage.name == PIXELS and not np.isnan(stage.error):
             return self._sizes() or pixel_cause(found.views, expected.views, tower.mean, tower.std)
-        if stage.name == ROWS and found.features != expected.features:
-            own, theirs = (", ".join(map(str, trace.features)) for trace in (found, expected))
+        if stage.name == ROWS and found.features and expected.features and found.features != expected.features:
+            own, theirs = (", ".join(map(str, states)) for states in (found.features, expected.features))
             return f"the wrong feature layer: visum projects the output of block {own}, and the reference {theirs}"
         if damage := damaged_tensor(self.family, self.source, LOGITS if stage.name == ANSWER else stage.name):
             return f"{damage}. The file is damaged, or comes from another checkpoint"
@@ -50,13 +51,13 @@ class Evidence:
         if stage.name == LOGITS:
             return self._logits(stage)
         if stage.name == ANSWER:
-            return "only later tokens differ: the KV cache, the convolution state or the positions of new tokens"
+            return "only later tokens differ: the KV cache, the recurrent state or the positions of new tokens"
         if stage.error < _SUBTLE:
             return "a near miss in this block: the kind of GELU, a norm's epsilon, or a kernel that loses precision"
         return "this block's attention (heads, scale, rotation, what each view sees) or its MLP differs"
 
     def _sizes(self) -> str | None:
-        return size_cause(self.found.views, self.expected.views, self.family.tower.patch * self.family.tower.merge)
+        return size_cause(self.found.views, self.expected.views, self.family.tower.patch * self.family.projector.merge)
 
     def _ids(self) -> str:
         found, expected = self.found.ids, self.expected.ids
@@ -96,17 +97,22 @@ class Evidence:
         return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
 
     def _positions(self, stage: Stage) -> str:
-        tower = self.family.tower
-        if moved := _moved_rows(self.found.positions, self.expected.positions, stage.tolerance):
+        found, expected, graph = self.found.positions, self.expected.positions, self.family.record().encoder
+        assert found is not None and expected is not None
+        if moved := _moved_rows(found, expected, stage.tolerance):
             return moved
-        if tower.interpolation is None:
+        resize = graph.table_resizer.ops[0] if graph.table_resizer else None
+        if not isinstance(resize, Interpolate):
             return "the position table is indexed differently, or the class token is in another place"
-        grids = [(view.shape[0] // tower.patch, view.shape[1] // tower.patch) for view in self.found.views]
-        shrunk = np.repeat([np.less(grid, tower.table).any() for grid in grids], np.prod(grids, axis=1))
-        wrong = row_errors(self.found.positions, self.expected.positions) > stage.tolerance
+        table, grids = (
+            resize.table.shape[:2],
+            [np.floor_divide(view.shape[:2], graph.patch) for view in self.found.views],
+        )
+        shrunk = np.repeat([np.less(grid, table).any() for grid in grids], np.prod(grids, axis=1))
+        wrong = row_errors(found, expected) > stage.tolerance
         if not wrong[~shrunk].any():
             return (
-                f"the {tower.table[1]}x{tower.table[0]} position table is wrong where it is reduced, "
+                f"the {table[1]}x{table[0]} position table is wrong where it is reduced, "
                 "so one side resizes it without antialiasing"
             )
         return "the position table is resized with another filter or corner alignment"
@@ -119,7 +125,7 @@ class Evidence:
             return f"only {len(wrong)} rows differ, from row {wrong[0]}: line-end rows, or the layout of tiles"
         if stage.error < _SUBTLE:
             return "a near miss in the projector: the kind of GELU, or a norm's epsilon"
-        if self.family.tower.merge > 1:
+        if self.family.projector.merge > 1:
             return "patches are shifted or merged in another order, or a norm before the projector differs"
         return "the tower's final norm is applied on one side only, or the projector differs"
 

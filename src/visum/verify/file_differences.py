@@ -17,11 +17,19 @@ _VALUES_AT_ONCE = 1 << 22
 
 def differing_settings(family: Family, source: Family) -> Iterator[str]:
     for part in ("preprocessing", "tower", "projector", "decoder"):
-        own, theirs = getattr(family, part), getattr(source, part)
-        for entry in dataclasses.fields(own):
-            value, expected = getattr(own, entry.name), getattr(theirs, entry.name, None)
-            if entry.compare and entry.name not in _IGNORED and not _same(value, expected):
-                yield f"{part}.{entry.name} is {_shown(value)}, and in the checkpoint {_shown(expected)}"
+        yield from _differences(part, getattr(family, part), getattr(source, part))
+
+
+def _differences(name: str, value: Any, expected: Any) -> Iterator[str]:
+    if dataclasses.is_dataclass(value) and dataclasses.is_dataclass(expected):
+        # Blocks past the last one that the projector reads need not be in a file.
+        ignored = (*_IGNORED, "layers") if hasattr(value, "features") else _IGNORED
+        for entry in dataclasses.fields(value):
+            if entry.compare and entry.name not in ignored:
+                own, theirs = getattr(value, entry.name), getattr(expected, entry.name, None)
+                yield from _differences(f"{name}.{entry.name}", own, theirs)
+    elif not _same(value, expected):
+        yield f"{name} is {_shown(value)}, and in the checkpoint {_shown(expected)}"
 
 
 def _same(value: Any, expected: Any) -> bool:
@@ -42,7 +50,7 @@ def _shown(value: Any) -> str:
 def damaged_tensor(family: Family, source: Family, stage: str) -> str | None:
     """The first of a stage's tensors that is further from the checkpoint's than its type explains."""
     for name, tensor in family.record().weights.used.items():
-        original = source.tensors.get(name)
+        original = source.files.tensors.get(name)
         if stage_of(name) != stage or original is None or original.shape[1:] != tensor.shape[1:]:
             continue
         rows, step = min(tensor.shape[0], original.shape[0]), max(1, _VALUES_AT_ONCE // math.prod(tensor.shape[1:]))

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 from visum.checkpoint.folder import Checkpoint
 from visum.errors import ModelError
-from visum.layers.decoder import IMAGE_ROW
+from visum.ops.span import IMAGE_ROW
 from visum.ops.tensor import Floats
 from visum.verify.reference_models import NanoLlava, Native
 from visum.verify.trace import ANSWER_TOKENS, Question, Trace, sketch

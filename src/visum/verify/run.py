@@ -9,12 +9,9 @@ from importlib.util import find_spec
 
 from visum.api.loading import MOST_THREADS
 from visum.api.sources import open_model
-from visum.backends import Backends, open_backends
+from visum.backends import open_backends
 from visum.checkpoint.folder import Checkpoint
-from visum.engine.caches import ImageCache
-from visum.engine.messages import choose_template, render
 from visum.engine.options import check_number
-from visum.engine.prompt import prepare
 from visum.errors import BackendError, ModelError, RequestError
 from visum.families.base import Family
 from visum.families.registry import open_family
@@ -26,7 +23,7 @@ from visum.verify.stages import compare
 from visum.verify.sweep import picture_at, sweep_sizes
 from visum.verify.tolerances import tolerances
 from visum.verify.trace import Question, Trace
-from visum.verify.visum_side import VisumSide, as_prompt
+from visum.verify.visum_side import VisumSide, lay_out
 
 _WITH_REFERENCE = ("idefics3", "lfm2_vl", "lfm2-vl", "llava", "llava_next", "llava-qwen2")  # model types
 _EXTRA = ("torch", "torchvision", "transformers")
@@ -53,7 +50,7 @@ def verify(
     context = None if context is None else check_number("context", context, int, 1, math.inf)
     backends = open_backends(backend, precision, threads, device)
     family = open_family(open_model(model, mmproj, progress=progress))
-    used = family.record().weights.used
+    recording = family.record()
     checkpoint, source = _source_of(family, against, progress)
     independent = checkpoint.config.values["model_type"] in _WITH_REFERENCE
     if independent and (missing := [name for name in _EXTRA if find_spec(name) is None]):
@@ -72,7 +69,8 @@ def verify(
         swept = [replace(first, name="sweep", pixels=picture_at(first.pixels, size)) for size in sweep_sizes(family)]
         questions = [*questions, *(replace(each, name="sweep {}x{}".format(*each.size)) for each in swept)]
     context = context or family.decoder.context
-    _check_questions(family, questions, backends, context, chat_template)
+    for question in questions:  # whatever visum would refuse is refused before the reference's long run
+        lay_out(family, question, backends, context, chat_template)
 
     notes = list(differing_settings(family, source))
     announce("loading the reference")
@@ -88,7 +86,9 @@ def verify(
 
     announce("loading visum")
     side = VisumSide(family, backends, context, chat_template)
-    limits = tolerances(used, family.tower.blocks, precision, converted=source is not family)
+    limits = tolerances(
+        recording.weights.used, len(recording.encoder.program.taps), precision, converted=source is not family
+    )
     pictures = []
     for question in questions:
         announce(f"visum: {question.name}")
@@ -115,24 +115,6 @@ def _source_of(family: Family, against: str | None, progress: bool) -> tuple[Che
         )
     source.record()
     return checkpoint, source
-
-
-def _check_questions(
-    family: Family, questions: Sequence[Question], backends: Backends, context: int, chat_template: str | None
-) -> None:
-    """Whatever visum would refuse is refused before the reference's long run."""
-    template, tokenizer = choose_template(family, chat_template), family.tokenizer
-    for question in questions:
-        prepare(
-            family,
-            *render(family, template, as_prompt(question), (), question.system, question.raw),
-            add_bos=tokenizer.adds_bos,
-            budget=None,
-            context=context,
-            vocabulary=tokenizer.size,
-            host=backends.host,
-            cache=ImageCache(0),
-        )
 
 
 def _trace_transformers(

@@ -7,7 +7,7 @@ from itertools import groupby, zip_longest
 
 import numpy as np
 
-from visum.layers.decoder import IMAGE_ROW
+from visum.ops.span import IMAGE_ROW
 from visum.ops.tensor import Floats
 from visum.verify.tolerances import ANSWER, IDS, LOGITS, PIXELS, POSITIONS, ROWS, state_name
 from visum.verify.trace import Trace, relative_error, row_errors
@@ -33,7 +33,11 @@ def compare(found: Trace, expected: Trace, tolerances: Mapping[str, float], std:
     measures = {
         IDS: _ids(found.ids, expected.ids),
         PIXELS: _pixels(found.views, expected.views, std),
-        POSITIONS: _rows(found.positions, expected.positions),
+        **(
+            {}
+            if found.positions is None or expected.positions is None
+            else {POSITIONS: _rows(found.positions, expected.positions)}
+        ),
         **{state_name(index): _rows(*pair) for index, pair in enumerate(states)},
         ROWS: _rows(found.rows, expected.rows),
         LOGITS: _first_logits(found, expected),
@@ -51,7 +55,8 @@ def centred_logits(found: Trace, expected: Trace) -> tuple[Floats, Floats]:
     """The steps and tokens that both have: a GGUF file can lack a checkpoint's padding rows. Offsets are removed."""
     steps, tokens = np.minimum(found.logits.shape, expected.logits.shape)
     own, theirs = found.logits[:steps, :tokens], expected.logits[:steps, :tokens]
-    return own - own.mean(axis=1, keepdims=True), theirs - theirs.mean(axis=1, keepdims=True)
+    with np.errstate(invalid="ignore"):
+        return own - own.mean(axis=1, keepdims=True), theirs - theirs.mean(axis=1, keepdims=True)
 
 
 def _ids(found: list[int], expected: list[int]) -> Measure:

@@ -54,7 +54,7 @@ def _product_error(tensor: Tensor, precision: Precision, converted: bool) -> flo
     return math.hypot(_FLOAT32, weights, activations)
 
 
-def tolerances(tensors: Mapping[str, Tensor], blocks: int, precision: Precision, converted: bool) -> dict[str, float]:
+def tolerances(tensors: Mapping[str, Tensor], states: int, precision: Precision, converted: bool) -> dict[str, float]:
     """Each stage's largest relative error. Weights that were not `converted` are the reference's own."""
     layers: dict[tuple[str, str], list[float]] = defaultdict(list)
     for name, tensor in tensors.items():
@@ -62,7 +62,7 @@ def tolerances(tensors: Mapping[str, Tensor], blocks: int, precision: Precision,
             stage = stage_of(name)
             layer = re.sub(r"(blk\.\d+)\..*", r"\1", name)  # a block counts once: its residual path is not rounded
             layers[stage, layer].append(_product_error(tensor, "exact" if stage == POSITIONS else precision, converted))
-    variances = dict.fromkeys([POSITIONS, *map(state_name, range(blocks + 1)), ROWS, LOGITS, ANSWER], 0.0)
+    variances = dict.fromkeys([POSITIONS, *map(state_name, range(states)), ROWS, LOGITS, ANSWER], 0.0)
     for (stage, _), errors in layers.items():
         variances[stage] += sum(error**2 for error in errors) / len(errors)
     limits = {IDS: 0, PIXELS: GREY_LEVELS}

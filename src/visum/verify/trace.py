@@ -33,9 +33,9 @@ class Trace:
 
     ids: list[int]  # IMAGE_ROW for an image row
     views: list[Floats]  # normalised [height, width, 3], as far as whole patches reach
-    positions: Floats
+    positions: Floats | None  # if a table's rows are added to the patches
     states: list[Floats]  # state k is the output of the first k blocks
-    features: tuple[int, ...]  # the states that the projector reads
+    features: tuple[int, ...] | None  # the states that the projector reads, where a setting chooses them
     rows: Floats  # as the decoder gets them
     logits: Floats  # [answer tokens, vocabulary]
     answer: list[int]

@@ -1,71 +1,100 @@
 """Tracing visum: a Model answers as it does for users, through an encoder and a decoder that take notes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from visum.api.model import Model
 from visum.backends import Backends
-from visum.engine.messages import choose_template
+from visum.engine.caches import ImageCache
+from visum.engine.decoder_runner import DecoderRunner, Prediction
+from visum.engine.encoder_runner import EncoderRunner
+from visum.engine.messages import choose_template, render
+from visum.engine.prompt import PreparedPrompt, prepare
 from visum.errors import ModelError
-from visum.families.base import Family, Programs
-from visum.layers.decoder import Decoder, Feed, Prediction
-from visum.layers.encoder import Encoder
+from visum.families.base import Family
+from visum.layers.decoder_graph import DecoderGraph
+from visum.layers.encoder_graph import EncoderGraph
 from visum.media.images import ImageSource
 from visum.ops.backend import Work, complete
+from visum.ops.span import Span
+from visum.ops.state import SequenceState
 from visum.ops.tensor import Bytes, Floats
 from visum.verify.trace import ANSWER_TOKENS, Question, Trace, sketch
 
 
-class _WatchedEncoder(Encoder):
-    def __init__(self, family: Family, programs: Programs, backends: Backends) -> None:
-        programs.encoder.outputs |= programs.encoder.landmarks
-        super().__init__(family.tower, programs.weights, programs.encoder, programs.positions, backends)
-        self._landmarks = list(programs.encoder.landmarks)
+class _WatchedEncoder(EncoderRunner):
+    def __init__(self, graph: EncoderGraph, backends: Backends) -> None:
+        graph.program.outputs |= graph.program.taps
+        super().__init__(graph, backends)
         self.forget()
 
     def forget(self) -> None:
         self.views: list[Floats] = []
-        self.position_rows: list[Floats] = []
+        self.positions: list[Floats] = []  # by call; none if the tower adds no table's rows to its patches
         self.states: list[list[Floats]] = []  # by call, then by state
+
+    def inputs(self, views: Sequence[Bytes]) -> dict[str, Any]:
+        inputs = super().inputs(views)
+        if "positions" in inputs:
+            self.positions.append(sketch(inputs["positions"]))
+        return inputs
 
     def run(self, views: Sequence[Bytes]) -> Work[dict[str, Floats]]:
         outputs = yield from super().run(views)
-        self.states.append([sketch(outputs.pop(name)) for name in self._landmarks])
+        graph, patch = self.graph, self.graph.patch
+        self.states.append([sketch(outputs.pop(name)) for name in graph.program.taps])
         for view in views:
-            (rows, columns), patch = self.grid(view), self._tower.patch
-            cells = self.patches(view)[-rows * columns :].reshape(rows, columns, 3, patch, patch)
+            rows, columns = graph.grid(view)
+            cells = graph.normalised_patches(view)[graph.first_patch_row :].reshape(rows, columns, 3, patch, patch)
             self.views.append(cells.transpose(0, 3, 1, 4, 2).reshape(rows * patch, columns * patch, 3))
-            self.position_rows.append(sketch(self.positions((rows, columns))))
         return outputs
 
 
-class _WatchedDecoder(Decoder):
-    def __init__(self, family: Family, programs: Programs, backends: Backends) -> None:
-        super().__init__(family.decoder, programs.decoder, backends)
+class _WatchedDecoder(DecoderRunner):
+    def __init__(self, graph: DecoderGraph, backends: Backends) -> None:
+        super().__init__(graph, backends)
         self.forget()
 
     def forget(self) -> None:
-        self.feeds: list[Feed] = []
+        self.spans: list[Span] = []
         self.logits: list[Floats] = []
 
-    def step(self, feeds: Sequence[Feed]) -> Work[list[list[Prediction]]]:
-        self.feeds += feeds
-        predictions = yield from super().step(feeds)
+    def step(self, spans: Sequence[Span]) -> Work[list[list[Prediction]]]:
+        self.spans += spans
+        predictions = yield from super().step(spans)
         self.logits += [prediction.logits for own in predictions for prediction in own]
         return predictions
 
 
-def as_prompt(question: Question) -> list[ImageSource]:
+def lay_out(
+    family: Family, question: Question, backends: Backends, context: int, chat_template: str | None
+) -> PreparedPrompt:
+    """The prompt that visum makes of a question, or the error with which it refuses it. No weight is read."""
+    template, tokenizer = choose_template(family, chat_template), family.tokenizer
+    return prepare(
+        family,
+        render(family, template, _as_prompt(question), (), question.system, question.raw),
+        add_bos=tokenizer.adds_bos and (family.raw_prompt_has_bos or not question.raw),
+        budget=None,
+        context=context,
+        vocabulary=tokenizer.size,
+        host=backends.host,
+        cache=ImageCache(0),
+    )
+
+
+def _as_prompt(question: Question) -> list[ImageSource]:
     return [question.before, question.pixels, question.after]
 
 
 class VisumSide:
     def __init__(self, family: Family, backends: Backends, context: int, chat_template: str | None) -> None:
-        programs = family.record()
-        self._family = family
-        self._encoder = _WatchedEncoder(family, programs, backends)
-        self._decoder = _WatchedDecoder(family, programs, backends)
+        recording = family.record()
+        self._family, self._settings = family, (backends, context, chat_template)
+        self._encoder = _WatchedEncoder(recording.encoder, backends)
+        self._decoder = _WatchedDecoder(recording.decoder, backends)
         self.model = Model(
             family,
             choose_template(family, chat_template),
@@ -85,37 +114,30 @@ class VisumSide:
         encoder.forget()
         decoder.forget()
         try:
-            self.model.ask(as_prompt(question), system=question.system, raw=question.raw, max_tokens=1, decode="slow")
+            self.model.ask(_as_prompt(question), system=question.system, raw=question.raw, max_tokens=1, decode="slow")
         except ModelError:
-            if not decoder.feeds:
-                raise
-            self._note_refusal()
-        prompt_feeds = list(decoder.feeds)
-        answer = self._continue(given_answer)
+            if not decoder.logits or np.isfinite(decoder.logits[-1]).all():
+                raise  # logits that are not numbers end a user's answer. Here they are a finding
+        spans = list(decoder.spans)
+        answer = self._continue(spans[-1].state, lay_out(self._family, question, *self._settings), given_answer)
         return Trace(
-            ids=[token for feed in prompt_feeds for token in feed.ids],
+            ids=[token for span in spans for token in span.ids],
             views=encoder.views,
-            positions=np.concatenate(encoder.position_rows),
+            positions=np.concatenate(encoder.positions) if encoder.positions else None,
             states=[np.concatenate(calls) for calls in zip(*encoder.states, strict=True)],
-            features=self._family.tower.features,
-            rows=np.concatenate([sketch(rows) for feed in prompt_feeds for rows in feed.image_rows]),
+            features=getattr(self._family.tower, "features", None),
+            rows=np.concatenate([sketch(rows) for span in spans for rows in span.image_rows]),
             logits=np.stack(decoder.logits),
             answer=answer,
         )
 
-    def _continue(self, given: Sequence[int] | None) -> list[int]:
+    def _continue(self, state: SequenceState, prompt: PreparedPrompt, given: Sequence[int] | None) -> list[int]:
         decoder, answer = self._decoder, list[int]()
         while True:
             answer.append(int(decoder.logits[-1].argmax()) if given is None else given[len(answer)])
             ended = answer[-1] in self._family.end_tokens if given is None else len(answer) == len(given)
-            stuck = answer[-1] >= decoder.vocabulary or np.isnan(decoder.logits[-1]).any()
+            stuck = answer[-1] >= decoder.vocabulary or not np.isfinite(decoder.logits[-1]).all()
             if ended or stuck or len(answer) == ANSWER_TOKENS:
                 return answer
-            try:
-                complete(decoder.step([Feed(decoder.feeds[-1].state, answer[-1:])]))
-            except ModelError:
-                self._note_refusal()
-
-    def _note_refusal(self) -> None:
-        """The decoder refuses to hand out logits that are not numbers. Here they are a finding."""
-        self._decoder.logits.append(np.full(self._decoder.vocabulary, np.nan, np.float32))
+            complete(decoder.step([Span(state, answer[-1:], positions=prompt.positions(state.length, 1))]))
+            state.trim()

@@ -7,8 +7,40 @@ from visum.backends.cpu.engine import Engine
 from visum.backends.cpu.executable import CpuExecutable
 from visum.backends.cpu.threads import usable_cpus
 from visum.ops.backend import HostBackend, Precision, Taps
-from visum.ops.program import Attention, CachedAttention, Gather, Linear, Op, Program
+from visum.ops.capabilities import Capabilities
+from visum.ops.fusion import fuse
+from visum.ops.program import Attention, Experts, Linear, Op, Program
 from visum.ops.tensor import Bytes
+from visum.ops.weight_types import WEIGHT_TYPES
+
+_ATTRIBUTES = {
+    "Constant": "vector",
+    "Embed": "ids table given scale given_scale",
+    "Slice": "x start",
+    "Concat": "parts",
+    "Add": "x y",
+    "Multiply": "x y",
+    "Scale": "x factor",
+    "Clamp": "x lowest highest",
+    "Activate": "x activation",
+    "Norm": "x norm residual",
+    "Linear": "x weights biases norm activation gated scale residual",
+    "HeadLinear": "x weight",
+    "Route": "x weight scoring choice_bias expert_scales",
+    "Experts": "x routes gate up down activation",
+    "Attention": "queries keys values segments heads scale rotation pairing",
+    "CachedAttention": "queries keys values visible slot scale rotation pairing query_norm key_norm",
+    "CausalConv": "x kernel slot input_gate activation output_gate",
+    "DeltaNet": "queries keys values betas steps decay_rate step_bias slot",
+    "Gather": "x indexes mean",
+    "Interpolate": "table mode antialias align_corners",
+    "Argmax": "logits",
+    "Normalisation": "size eps weight bias centred",
+    "KvSlot": "heads key_size value_size window",
+    "RecurrentSlot": "shape",
+}
+_CHOICES = " ".join(filter(None, abi.ACTIVATIONS)) + " halves adjacent bilinear bicubic softmax"
+_SHARE_OF_CEILING = 0.6  # that a tower reaches
 
 
 class CpuBackend(HostBackend):
@@ -16,18 +48,25 @@ class CpuBackend(HostBackend):
         instruction_set = instruction_set or abi.chosen_instruction_set()
         self.name = f"cpu/{instruction_set}"
         self.engine = Engine(instruction_set, threads or usable_cpus(), precision == "exact")
+        types = [kind.name for code, kind in WEIGHT_TYPES.items() if self.engine.library.visum_has_weight_type(code)]
+        self.capabilities = Capabilities(_ATTRIBUTES, _CHOICES, types)
+        self._rate = 0.0
 
     def declines(self, op: Op) -> str | None:
-        if isinstance(op, Attention | CachedAttention) and op.head_size > abi.LARGEST_HEAD:
-            return f"attention with head size {op.head_size}"
-        if isinstance(op, Linear) and len(op.weights) > 3:
-            return "a linear layer of more than three matrices"
-        if isinstance(op, Gather) and len({source.width for source in op.sources}) > 1:
-            return "gathering from sources of different widths"
-        return None
+        if isinstance(op, Attention) and (size := op.queries.width // op.heads) > abi.LARGEST_FLASH_HEAD:
+            return f"unmasked attention with head size {size}"
+        if isinstance(op, Linear) and len(op.weights) > abi.MOST_MATRICES:
+            return f"a linear layer of more than {abi.MOST_MATRICES} matrices"
+        if isinstance(op, Experts) and (op.gate.type.block == 1) != (op.up.type.block == 1):
+            return "experts of which only one of gate and up is quantised"
+        return super().declines(op)
+
+    def operations_per_second(self) -> float:
+        self._rate = self._rate or self.engine.measure_ceiling("float32" if self.engine.exact else "int16")
+        return _SHARE_OF_CEILING * self._rate
 
     def compile(self, program: Program) -> CpuExecutable:
-        return CpuExecutable(self.engine, program)
+        return CpuExecutable(self.engine, fuse(program))
 
     def resample(self, pixels: Bytes, taps: Taps, axis: int) -> Bytes:
         pixels = np.ascontiguousarray(pixels)

@@ -10,16 +10,26 @@ from typing import Any
 
 from visum.errors import BackendError
 
-DONE, PAUSED, OUT_OF_MEMORY, BAD_INDEX = range(4)
-EMBED, NORM, LINEAR, ATTENTION, CACHED_ATTENTION, SHORT_CONV, GATHER, INTERPOLATE, RANK = range(9)
-ACTIVATIONS = (None, "gelu", "gelu_tanh", "quick_gelu", "silu")
+ABI_VERSION = 3
+DONE, PAUSED, OUT_OF_MEMORY, BAD_INDEX, UNSUPPORTED = range(5)
+ACTIVATIONS = (None, "gelu", "gelu_tanh", "quick_gelu", "sigmoid", "silu", "tanh")
+ADD, MULTIPLY, SCALE, CLAMP, ACTIVATE = range(5)  # of Elementwise
 CEILINGS = ("float32", "int16", "int8", "memory")  # operations, or bytes read
-STRIP = 32  # outputs in a packed strip, and slots in a cache block
-LARGEST_HEAD = 256
+PANEL = 32  # outputs in a packed panel, and positions in a page of the KV cache
+LARGEST_FLASH_HEAD = 256
+MOST_MATRICES = 4
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
+
+
+class Value(ctypes.Structure):
+    _fields_ = (("data", c_void_p), *_fields(c_int64, "rows width stride"))
+
+
+class Operand(ctypes.Structure):
+    _fields_ = _fields(c_int32, "value column width")
 
 
 class Matrix(ctypes.Structure):
@@ -27,33 +37,140 @@ class Matrix(ctypes.Structure):
 
 
 class Normalisation(ctypes.Structure):
-    _fields_ = (*_fields(c_void_p, "weight bias"), ("eps", c_float))
+    _fields_ = (*_fields(c_void_p, "weight bias"), *_fields(c_int32, "size centred"), ("eps", c_float))
+
+
+class Rope(ctypes.Structure):
+    _fields_ = (("rotation", Operand), ("adjacent", c_int32))
 
 
 class Op(ctypes.Structure):
+    _fields_: Any = (("kind", c_int32), ("out", Operand))
+
+
+class Embed(Op):
+    _fields_ = (*_fields(Operand, "ids given"), ("table", Matrix), *_fields(c_float, "scale given_scale"))
+
+
+class Elementwise(Op):
     _fields_ = (
-        *_fields(c_int32, "kind out x second"),
-        ("scale", c_float),
-        *_fields(c_int32, "matrix_count activation gated"),
-        ("matrices", Matrix * 3),
-        *_fields(Normalisation, "norm key_norm"),
-        *_fields(c_int32, "heads kv_heads head_size part parts bicubic antialias table_rows table_columns"),
-        ("table", c_void_p),
+        ("function", c_int32),
+        *_fields(Operand, "x y"),
+        *_fields(c_float, "factor lowest highest"),
+        ("activation", c_int32),
     )
 
 
-class Value(ctypes.Structure):
-    _fields_ = (("data", c_void_p), *_fields(c_int64, "rows width"))
+class Norm(Op):
+    _fields_ = (*_fields(Operand, "x residual"), ("norm", Normalisation))
+
+
+class Linear(Op):
+    _fields_ = (
+        *_fields(Operand, "x residual"),
+        ("norm", Normalisation),
+        ("matrices", Matrix * MOST_MATRICES),
+        *_fields(c_int32, "matrix_count gated activation"),
+        ("scale", c_float),
+    )
+
+
+class HeadLinear(Op):
+    _fields_ = (("x", Operand), ("matrix", Matrix), ("heads", c_int32))
+
+
+class Route(Op):
+    _fields_ = (
+        ("x", Operand),
+        *_fields(c_void_p, "weight choice_bias expert_scales"),
+        *_fields(c_int32, "experts sigmoid"),
+    )
+
+
+class Experts(Op):
+    _fields_ = (*_fields(Operand, "x routes"), ("matrices", Matrix * 3), *_fields(c_int32, "experts activation"))
+
+
+class Attention(Op):
+    _fields_ = (
+        *_fields(Operand, "queries keys values segments"),
+        ("rope", Rope),
+        ("heads", c_int32),
+        ("scale", c_float),
+    )
+
+
+class CachedAttention(Op):
+    _fields_ = (
+        *_fields(Operand, "queries keys values visible"),
+        ("rope", Rope),
+        *_fields(Normalisation, "query_norm key_norm"),
+        ("page_offset", c_int64),
+        *_fields(c_int32, "group kv_heads key_size value_size"),
+        ("scale", c_float),
+    )
+
+
+class CausalConv(Op):
+    _fields_ = (
+        *_fields(Operand, "x input_gate output_gate"),
+        ("kernel", c_void_p),
+        ("state_offset", c_int64),
+        *_fields(c_int32, "taps activation"),
+    )
+
+
+class DeltaNet(Op):
+    _fields_ = (
+        *_fields(Operand, "queries keys values betas steps"),
+        *_fields(c_void_p, "decay_rate step_bias"),
+        ("state_offset", c_int64),
+        *_fields(c_int32, "key_size value_size"),
+    )
+
+
+class Gather(Op):
+    _fields_ = (*_fields(Operand, "x indexes"), ("mean", c_int32))
+
+
+class Interpolate(Op):
+    _fields_ = (("table", c_void_p), *_fields(c_int32, "rows columns bicubic antialias align_corners"))
+
+
+class Argmax(Op):
+    _fields_ = (("logits", Operand),)
+
+
+# In the order of Op::Kind.
+KINDS = (
+    Embed,
+    Elementwise,
+    Norm,
+    Linear,
+    HeadLinear,
+    Route,
+    Experts,
+    Attention,
+    CachedAttention,
+    CausalConv,
+    DeltaNet,
+    Gather,
+    Interpolate,
+    Argmax,
+)
 
 
 class Span(ctypes.Structure):
-    _fields_ = (*_fields(c_void_p, "cache conv_before conv_after"), *_fields(c_int64, "length rows window"))
+    _fields_ = (
+        *_fields(c_void_p, "page_tables recurrent_before recurrent_after"),
+        *_fields(c_int64, "page_count length rows"),
+    )
 
 
 class Call(ctypes.Structure):
     _fields_ = (
-        *_fields(c_void_p, "ops values views spans seconds"),
-        *_fields(c_int32, "op_count view_count span_count grid_rows grid_columns"),
+        *_fields(c_void_p, "ops values spans seconds"),
+        *_fields(c_int32, "op_count span_count grid_rows grid_columns"),
     )
 
 
@@ -67,13 +184,14 @@ class PackJob(ctypes.Structure):
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "visum_instruction_sets": (c_char_p,),
+    "visum_has_weight_type": (c_int32, c_int32),
     "visum_engine_open": (c_void_p, c_int32, c_int32),
     "visum_engine_close": (None, c_void_p),
     "visum_workspace_open": (c_void_p,),
     "visum_workspace_close": (None, c_void_p),
     "visum_packed_bytes": (c_int64, c_void_p, c_int32, c_int32, c_int32),
     "visum_pack": (c_int32, c_void_p, c_void_p, c_int32),
-    "visum_cache_block_bytes": (c_int64, c_void_p, c_int32, c_int32, c_int32),
+    "visum_kv_slot_bytes": (c_int64, c_void_p, c_int32, c_int32, c_int32),
     "visum_run": (c_int32, c_void_p, c_void_p, c_void_p, c_void_p, c_double),
     "visum_resample": (c_int32, c_void_p, *[c_int32] * 3, c_void_p, c_void_p, *[c_int32] * 3, c_void_p),
     "visum_measure_ceiling": (c_double, c_void_p, c_int32),
@@ -88,6 +206,12 @@ def open_library(instruction_set: str) -> ctypes.CDLL:
         library = ctypes.CDLL(str(path))
     except OSError as error:
         raise BackendError(f"cannot load the kernels: {error}. Install visum again, or use --backend numpy.") from error
+    version = library.visum_abi_version() if hasattr(library, "visum_abi_version") else 1
+    if version != ABI_VERSION:
+        raise BackendError(
+            f"{path} has version {version} of the kernels' interface, and this visum needs {ABI_VERSION}. "
+            "Install visum again."
+        )
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
@@ -114,4 +238,5 @@ def check(status: int) -> None:
     if status == OUT_OF_MEMORY:
         raise MemoryError
     if status > OUT_OF_MEMORY:
-        raise BackendError(f"the kernels met {'an index out of range' if status == BAD_INDEX else 'a system error'}.")
+        causes = {BAD_INDEX: "an index out of range", UNSUPPORTED: "an op or a weight type that they lack"}
+        raise BackendError(f"the kernels met {causes.get(status, 'a system error')}.")

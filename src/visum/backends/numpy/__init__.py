@@ -1,65 +1,103 @@
 """The oracle: every op in plain float32 NumPy, whatever the precision. Every kernel is tested against it."""
 
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from visum.backends.numpy.functions import evaluate
+from visum.backends.numpy.functions import ACTIVATIONS, evaluate
 from visum.ops.backend import Call, Executable, HostBackend, Taps, Work
-from visum.ops.program import Op, Program, Value
-from visum.ops.state import SequenceState, StateShape
+from visum.ops.capabilities import Capabilities
+from visum.ops.program import Program, Value
+from visum.ops.state import SequenceState, StateLayout
 from visum.ops.tensor import Bytes, Floats
+from visum.ops.weight_types import WEIGHT_TYPES
+
+_ATTRIBUTES = {
+    "Constant": "vector",
+    "Embed": "ids table given scale given_scale",
+    "Slice": "x start",
+    "Concat": "parts",
+    "Add": "x y",
+    "Multiply": "x y",
+    "Scale": "x factor",
+    "Clamp": "x lowest highest",
+    "Activate": "x activation",
+    "Norm": "x norm residual",
+    "Linear": "x weights biases norm activation gated scale residual",
+    "HeadLinear": "x weight",
+    "Route": "x weight scoring choice_bias expert_scales",
+    "Experts": "x routes gate up down activation",
+    "Attention": "queries keys values segments heads scale rotation pairing",
+    "CachedAttention": "queries keys values visible slot scale rotation pairing query_norm key_norm",
+    "CausalConv": "x kernel slot input_gate activation output_gate",
+    "DeltaNet": "queries keys values betas steps decay_rate step_bias slot",
+    "Gather": "x indexes mean",
+    "Interpolate": "table mode antialias align_corners",
+    "Argmax": "logits",
+    "Normalisation": "size eps weight bias centred",
+    "KvSlot": "heads key_size value_size window",
+    "RecurrentSlot": "shape",
+}
+_CHOICES = " ".join(filter(None, ACTIVATIONS)) + " halves adjacent bilinear bicubic softmax"
 
 
-class NumpyState(SequenceState):
-    def __init__(self, shape: StateShape) -> None:
-        super().__init__(shape, np.zeros(shape.conv, np.float32))
-        # [slots, layers, keys or values, heads, head size]
-        self.cache = np.zeros((0, shape.attention_layers, 2, shape.kv_heads, shape.head_size), np.float32)
+@dataclass(eq=False)
+class SlotArrays:
+    """A page, with an array [positions, heads, key and then value] for each KV slot; or the recurrent state."""
 
-    def reserve(self, slots: int) -> None:
-        if slots > len(self.cache):
-            grown = np.zeros((max(slots, 2 * len(self.cache)), *self.cache.shape[1:]), np.float32)
-            grown[: self.length] = self.cache[: self.length]
-            self.cache = grown
-
-    def _copy_keys(self, length: int) -> Self:
-        twin = type(self)(self.shape)
-        twin.cache = self.cache[:length].copy()
-        return twin
+    arrays: dict[Any, Floats]
+    address = 1
 
     @property
-    def key_bytes(self) -> int:
-        return self.cache.nbytes
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())
 
 
 class NumpyExecutable(Executable):
+    page_size = 32
+
     def __init__(self, program: Program) -> None:
         self._program = program
         self._last_uses = program.last_uses()
+        self.layout = StateLayout.of(program)
 
-    def new_state(self) -> NumpyState:
-        return NumpyState(StateShape.of(self._program))
+    def new_state(self) -> SequenceState:
+        return SequenceState(self)
+
+    def new_pages(self, group: int, count: int) -> list[SlotArrays]:
+        shapes = {s: (self.page_size, s.heads, s.key_size + s.value_size) for s in self.layout.groups[group]}
+        return [SlotArrays({s: np.zeros(shape, np.float32) for s, shape in shapes.items()}) for _ in range(count)]
+
+    def copy_page(self, group: int, page: SlotArrays) -> SlotArrays:
+        return SlotArrays({slot: array.copy() for slot, array in page.arrays.items()})
+
+    def blank_recurrent(self) -> SlotArrays:
+        return SlotArrays({slot: np.zeros(slot.shape, np.float32) for slot in self.layout.recurrent})
 
     def run(self, call: Call) -> Work[dict[str, Floats]]:
         program = self._program
-        values: dict[Value, Any] = {value: call.inputs[name] for name, value in program.inputs.items()}
-        convs = [span.state.conv.copy() for span in call.spans]
+        values: dict[Value | None, Any] = {value: call.inputs[name] for name, value in program.inputs.items()}
+        values[None] = None
+        recurrent: list[dict[Any, Floats]] = [{} for _ in call.spans]
         for done, (op, dying) in enumerate(zip(program.ops, self._last_uses, strict=True)):
             yield done / len(program.ops)
-            values[op.out] = evaluate(op, values, call, convs)
+            with np.errstate(all="ignore"):  # a NaN is for the caller to find, in the one sequence that has it
+                values[op.out] = evaluate(op, values, call, recurrent)
             for value in dying:
                 del values[value]
-        for span, conv in zip(call.spans, convs, strict=True):
-            span.state.conv = conv
-        return {name: values[value] for name, value in program.outputs.items()}
+        for span, arrays in zip(call.spans, recurrent, strict=True):
+            if arrays:
+                span.state.recurrent = SlotArrays(arrays)
+        return {name: np.array(values[value], order="C") for name, value in program.outputs.items()}
 
 
 class NumpyBackend(HostBackend):
     name = "numpy"
+    capabilities = Capabilities(_ATTRIBUTES, _CHOICES, [weight_type.name for weight_type in WEIGHT_TYPES.values()])
 
-    def declines(self, op: Op) -> str | None:
-        return None
+    def operations_per_second(self) -> float:
+        return 3e10
 
     def compile(self, program: Program) -> NumpyExecutable:
         return NumpyExecutable(program)

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_efficient_attention
 from torch.nn.functional import scaled_dot_product_attention
 
-from visum.backends.torch.batches import SHORT_SPAN, Batch
+from visum.backends.torch.batches import SHORT_SPAN, Batch, PageTable
 from visum.backends.torch.device import Device
+from visum.backends.torch.pages import PAGE
 
 # A computation that yields the multiply-adds of each piece as it issues it.
 Pieces: TypeAlias = Generator[float, None, Tensor]
@@ -29,37 +30,47 @@ def attend(device: Device, queries: Tensor, keys: Tensor, values: Tensor, mask: 
         part = slice(first, first + block)
         part_mask = None if mask is None else mask[:, :, part]
         parts.append(scaled_dot_product_attention(queries[:, :, part], keys, values, part_mask, scale=scale))
-        yield 2 * size * scores_per_row * parts[-1].shape[2]
+        yield (size + values.shape[3]) * scores_per_row * parts[-1].shape[2]
     return join(parts, 2)
 
 
-class CacheReader:
-    """Attention of one batch to its pages. The mask is built once, for all the layers.
+class PagedAttention:
+    """Attention of one batch to its pages. The mask is built once, for all the layers that share it.
 
     On CUDA the flash kernel takes no mask, and the memory-efficient one has not always taken grouped queries. A short
     span's query heads therefore become rows of their KV head, and a long span, whose mask is large, repeats its keys.
     """
 
-    def __init__(self, device: Device, batch: Batch, slots: int, group: int) -> None:
-        self._device, self._batch, self._group = device, batch, group
-        self._folded = batch.limits.shape[1] <= SHORT_SPAN
-        slot = torch.arange(slots, device=device.place)
-        unseen = (slot >= batch.limits[..., None]) | (slot == batch.hidden[..., None])
+    def __init__(self, device: Device, batch: Batch, table: PageTable, group: int) -> None:
+        """`group` query heads read each KV head."""
+        self._device, self._batch, self._table, self._group = device, batch, table, group
+        self._folded = table.visible.shape[1] <= SHORT_SPAN
+        positions = torch.arange(table.pages.shape[1] * PAGE, device=device.place)
+        first, end, hidden = table.visible.chunk(3, dim=2)
+        unseen = (positions < first) | (positions >= end) | (positions == hidden)
         mask = torch.zeros_like(unseen, dtype=device.dtype).masked_fill_(unseen, -torch.inf)[:, None]
         self._mask = mask.repeat(1, 1, group, 1) if self._folded else mask
 
+    def append(self, entries: Tensor, layer: Tensor) -> None:
+        """Write [rows, KV heads, key and then value] to a layer of the pool."""
+        layer.flatten(0, 1).index_fill_(0, self._table.stale, 0)[self._table.locations] = entries
+
     def read(self, queries: Tensor, layer: Tensor, scale: float) -> Pieces:
-        """From queries [rows, heads, size] and a layer of the pool to [rows, heads * size]."""
+        """From queries [rows, heads, key size] and a layer of the pool to [rows, heads * value size]."""
         queries = self._batch.spread(queries).transpose(1, 2)
         spans, heads, depth, size = queries.shape
-        cache = layer.index_select(0, self._batch.pages.flatten()).view(spans, -1, *layer.shape[2:]).transpose(1, 2)
+        cache = layer.index_select(0, self._table.pages.flatten()).view(spans, -1, *layer.shape[2:]).transpose(1, 2)
         if self._folded:
             queries = queries.reshape(spans, -1, self._group * depth, size)
         else:
-            cache = cache[:, :, None].expand(-1, -1, self._group, -1, -1).flatten(1, 2)
-        keys, values = cache.chunk(2, dim=1)
-        mixed = yield from attend(self._device, queries, keys, values, self._mask, scale)
-        return self._batch.collect(mixed.reshape(spans, heads, depth, size).transpose(1, 2).flatten(2))
+            cache = repeat_heads(cache, self._group)
+        mixed = yield from attend(self._device, queries, cache[..., :size], cache[..., size:], self._mask, scale)
+        return self._batch.collect(mixed.reshape(spans, heads, depth, -1).transpose(1, 2).flatten(2))
+
+
+def repeat_heads(heads: Tensor, times: int) -> Tensor:
+    """Of [batch, heads, rows, size]."""
+    return heads[:, :, None].expand(-1, -1, times, -1, -1).flatten(1, 2)
 
 
 def join(parts: list[Tensor], dim: int = 0) -> Tensor:

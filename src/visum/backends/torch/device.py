@@ -41,12 +41,6 @@ _SIZES = {
 }
 
 
-def find_gpu() -> str | None:
-    if torch.cuda.is_available():
-        return "cuda:0"
-    return "mps" if torch.backends.mps.is_available() else None
-
-
 class Device:
     def __init__(self, name: str, precision: Precision, threads: int | None) -> None:
         self.place = _find(name)
@@ -57,7 +51,7 @@ class Device:
         self.widens_products = self.is_cuda and not torch.version.hip
         self.captures = self.is_cuda
         self._threads = threads if self.place.type == "cpu" else None
-        # Callers take turns from several threads, so the work is ordered by a stream of its own. A graph cannot be
+        # One thread loads and another answers, so the work is ordered by a stream of its own. A graph cannot be
         # captured on the default stream anyway.
         with self._explained(loading=True):
             self._stream = torch.cuda.Stream(self.place) if self.is_cuda else None  # type: ignore[no-untyped-call]

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from visum.backends.torch.functions import Computation, Operands, Results
-from visum.backends.torch.pages import PagePool
+from visum.backends.torch.interpreter import Computation, Operands, Results
+from visum.backends.torch.pages import DeviceAllocator
 from visum.ops.backend import complete
 
 _MOST_SHAPES = 64  # each keeps its buffers and its logits
@@ -21,11 +21,11 @@ class _Step:
 
 
 class StaticSteps:
-    def __init__(self, pool: PagePool, compute: Callable[[Operands], Computation]) -> None:
-        self._pool, self._compute = pool, compute
-        self._device = pool.device
+    def __init__(self, allocator: DeviceAllocator, compute: Callable[[Operands], Computation]) -> None:
+        self._allocator, self._compute = allocator, compute
+        self._device = allocator.device
         self._steps: OrderedDict[tuple[torch.Size, ...], _Step] = OrderedDict()
-        self._moves = pool.moves
+        self._moves = allocator.moves
 
     def run(self, operands: Operands) -> Computation:
         """The results last until the next run."""
@@ -41,9 +41,9 @@ class StaticSteps:
         return results
 
     def _step_for(self, operands: Operands) -> _Step:
-        if self._moves != self._pool.moves:
+        if self._moves != self._allocator.moves:
             self._steps.clear()
-            self._moves = self._pool.moves
+            self._moves = self._allocator.moves
         shapes = tuple(tensor.shape for tensor in operands.tensors())
         if shapes not in self._steps:
             if len(self._steps) == _MOST_SHAPES:

@@ -1,0 +1,35 @@
+"""Qwen3-VL: the picture near its own size, three-axis positions, and DeepStack."""
+
+from collections.abc import Sequence
+
+from visum.architectures.qwen3 import Qwen3VlText
+from visum.architectures.qwen3_vit import Qwen3Merger, Qwen3Vit
+from visum.checkpoint.model_files import ModelFiles
+from visum.families.base import Family, Vision
+from visum.preprocessing.smart_resize import SmartResize
+from visum.text.named_templates import CHATML
+
+
+class Qwen3Vl(Family):
+    name = "Qwen3-VL"
+    model_types = ("qwen3_vl",)
+    projector_type = "qwen3vl_merger"
+    decoders = (Qwen3VlText,)
+    tensor_names = Qwen3Vit.tensor_names | Qwen3Merger.tensor_names
+    end_token = "<|im_end|>"
+    image_marker, image_token = "<|vision_start|><|image_pad|><|vision_end|>", "<|image_pad|>"
+    template_names = ("chatml",)
+    own_template = CHATML
+    unrecorded = ("the tower's rope base is 10000, and the mergers' GELU is the exact kind",)
+
+    @classmethod
+    def read_vision(cls, files: ModelFiles) -> Vision:
+        tower = Qwen3Vit.read(files)
+        merger = Qwen3Merger.read(files, deepstack=tower.deepstack)
+        if not files.is_gguf:
+            files.section("processor").require("patch_size", tower.patch)
+            files.section("processor").require("merge_size", merger.merge)
+        return tower, merger, SmartResize.read(files, unit=tower.patch * merger.merge)
+
+    def end_spellings(self) -> Sequence[str | None]:
+        return *super().end_spellings(), "<|endoftext|>"

@@ -1,0 +1,1 @@
+"""How models write boxes and points."""

@@ -1,0 +1,1 @@
+"""How a picture becomes views for a tower and a stretch of the prompt."""
