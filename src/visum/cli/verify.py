@@ -94,7 +94,7 @@ def _lines(report: "Report", given: int) -> Iterator[str]:
         yield f"First difference: {first[1].name}, for {first[0].name}."
         yield f"Likely cause: {first[0].cause}."
     else:
-        yield "Every stage matches."
+        yield "Every stage that could be compared matches." if report.left_out else "Every stage matches."
 
 
 def _table(picture: "PictureReport") -> Iterator[str]:

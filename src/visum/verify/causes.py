@@ -13,7 +13,7 @@ from visum.ops.tensor import Floats
 from visum.verify.file_differences import damaged_tensor
 from visum.verify.pixel_causes import pixel_cause, size_cause
 from visum.verify.stages import Stage, centred_logits
-from visum.verify.tolerances import ANSWER, IDS, LOGITS, PATCHES, PIXELS, POSITIONS, ROWS
+from visum.verify.tolerances import ANSWER, DEEPSTACK, IDS, LOGITS, PATCHES, PIXELS, POSITIONS, ROWS
 from visum.verify.trace import Trace, relative_error, row_errors
 
 _SHOWN_EDITS, _SHOWN_CHARACTERS = 3, 60
@@ -30,7 +30,7 @@ class Evidence:
     def cause(self, stage: Stage) -> str:
         if stage.name == IDS:
             return self._ids()
-        tower, found, expected = self.family.tower, self.found, self.expected
+        tower, source, found, expected = self.family.tower, self.source.tower, self.found, self.expected
         if stage.name == PIXELS and not np.isnan(stage.error):
             return self._sizes() or pixel_cause(found.views, expected.views, tower.mean, tower.std)
         if stage.name == ROWS and found.features and expected.features and found.features != expected.features:
@@ -40,11 +40,15 @@ class Evidence:
             return f"{damage}. The file is damaged, or comes from another checkpoint"
         if np.isnan(stage.error):
             return "values are not numbers from here on: a weight is damaged, or the arithmetic overflowed"
+        if stage.name == DEEPSTACK:
+            return "other blocks of the tower are tapped for DeepStack, or their mergers differ"
         if np.isinf(stage.error):
             return f"{stage.detail}: a class token or padding is kept on one side only, or values overflowed"
         if stage.name == POSITIONS:
             return self._positions(stage)
         if stage.name == PATCHES:
+            if not expected.normalised and not np.allclose((tower.mean, tower.std), (source.mean, source.std)):
+                return "the pixels are normalised differently, which this reference does inside its tower"
             return "the patch kernel reads its pixels in another order, or its bias or the norm after it differs"
         if stage.name == ROWS:
             return self._rows(stage)
@@ -54,7 +58,7 @@ class Evidence:
             return "only later tokens differ: the KV cache, the recurrent state or the positions of new tokens"
         if stage.error < _SUBTLE:
             return "a near miss in this block: the kind of GELU, a norm's epsilon, or a kernel that loses precision"
-        return "this block's attention (heads, scale, rotation, what each view sees) or its MLP differs"
+        return "this block's attention (heads, scale, rotation, windows) or its MLP differs"
 
     def _sizes(self) -> str | None:
         return size_cause(self.found.views, self.expected.views, self.family.tower.patch * self.family.projector.merge)
@@ -134,7 +138,10 @@ class Evidence:
         scale = float(np.linalg.norm(own) / np.linalg.norm(theirs))
         if scale and relative_error(own / scale, theirs) <= stage.tolerance:
             return f"visum's logits are {scale:.3g} times the reference's: the logit scale differs"
-        return "the decoder differs: its rope base, the order of Q and K rows, a multiplier or a norm's epsilon"
+        return (
+            "the decoder differs: its rope base, the picture's positions, what each row sees, "
+            "the order of Q and K rows, a multiplier or a norm's epsilon"
+        )
 
 
 def _short_runs(ids: list[int]) -> list[int]:

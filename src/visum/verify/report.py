@@ -26,6 +26,7 @@ class Report:
     backend: dict[str, str]
     reference: str
     notes: list[str]
+    left_out: list[str]  # stages; the notes say why
     pictures: list[PictureReport]
 
     @property
@@ -44,6 +45,7 @@ class Report:
             "backend": self.backend,
             "reference": self.reference,
             "notes": self.notes,
+            "left_out": self.left_out,
             "pictures": [
                 {"name": each.name, "size": each.size, "cause": each.cause, "stages": list(map(_stage, each.stages))}
                 for each in self.pictures

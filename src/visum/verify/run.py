@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 
+import numpy as np
+
 from visum.api.loading import MOST_THREADS
 from visum.api.sources import open_model
 from visum.backends import open_backends
@@ -19,13 +21,12 @@ from visum.ops.backend import Precision
 from visum.verify.causes import Evidence
 from visum.verify.file_differences import differing_settings
 from visum.verify.report import PictureReport, Report
-from visum.verify.stages import compare
+from visum.verify.stages import compare, left_out
 from visum.verify.sweep import picture_at, sweep_sizes
 from visum.verify.tolerances import tolerances
 from visum.verify.trace import Question, Trace
 from visum.verify.visum_side import VisumSide, lay_out
 
-_WITH_REFERENCE = ("idefics3", "lfm2_vl", "lfm2-vl", "llava", "llava_next", "llava-qwen2")  # model types
 _EXTRA = ("torch", "torchvision", "transformers")
 
 
@@ -52,11 +53,7 @@ def verify(
     family = open_family(open_model(model, mmproj, progress=progress))
     recording = family.record()
     checkpoint, source = _source_of(family, against, progress)
-    independent = checkpoint.config.values["model_type"] in _WITH_REFERENCE
-    if independent and (missing := [name for name in _EXTRA if find_spec(name) is None]):
-        raise BackendError(
-            f"verify needs {', '.join(missing)}. Install visum with its verify extra: pip install '.[verify]'"
-        )
+    independent = _has_reference(source, checkpoint)
     if not independent and source is family and backend == "numpy":
         raise RequestError(
             f"{family.name} is checked against its checkpoint on NumPy, so this would compare a run with itself. "
@@ -75,12 +72,13 @@ def verify(
     notes = list(differing_settings(family, source))
     announce("loading the reference")
     if independent:
-        reference, traces = _trace_transformers(checkpoint, questions, threads, announce)
+        reference, traces = _trace_transformers(checkpoint, source.image_marker, questions, threads, announce)
     else:
         reference, traces = _trace_numpy(source, questions, context, announce)
+        lack = "transformers is not installed" if _missing() else f"transformers does not implement {family.name}"
         notes.append(
-            f"transformers does not implement {family.name}, and a checkpoint's code is never run. This compares "
-            "visum with its own NumPy back end on the checkpoint, so a fault that both share does not show"
+            f"{lack}, and a checkpoint's code is never run. This compares visum with its own NumPy back end on the "
+            "checkpoint, so a fault that both share does not show"
         )
     gc.collect()  # a model's modules refer to each other
 
@@ -89,15 +87,38 @@ def verify(
     limits = tolerances(
         recording.weights.used, len(recording.encoder.program.taps), precision, converted=source is not family
     )
-    pictures = []
+    pictures, omitted, tower = [], dict[str, str](), family.tower
     for question in questions:
         announce(f"visum: {question.name}")
         expected = traces.pop(0)
+        if not expected.normalised:  # a wrong mean or deviation then shows one stage later
+            expected.views = [(view - np.float32(tower.mean)) / np.float32(tower.std) for view in expected.views]
         found = side.trace(question, expected.answer)
-        picture = PictureReport(question.name, question.size, compare(found, expected, limits, family.tower.std), None)
+        picture = PictureReport(question.name, question.size, compare(found, expected, limits, tower.std), None)
         cause = Evidence(family, source, found, expected).cause(picture.first) if picture.first else None
         pictures.append(replace(picture, cause=cause))
-    return Report(family.origin, precision, side.model.backend, f"{reference}, from {source.origin}", notes, pictures)
+        omitted |= left_out(found, expected)
+    for reason in dict.fromkeys(omitted.values()):
+        notes.append(f"{', '.join(stage for stage in omitted if omitted[stage] == reason)}: left out, as {reason}")
+    reference += f", from {source.origin}"
+    return Report(family.origin, precision, side.model.backend, reference, notes, list(omitted), pictures)
+
+
+def _missing() -> list[str]:
+    return [name for name in _EXTRA if find_spec(name) is None]
+
+
+def _has_reference(family: Family, checkpoint: Checkpoint) -> bool:
+    """Whether transformers can run the checkpoint. Without the extra, it is asked for if transformers likely could."""
+    if missing := _missing():
+        if "auto_map" in checkpoint.config.values or not type(family).__module__.startswith("visum."):
+            return False  # the checkpoint has code of its own, or the family is another package's
+        raise BackendError(
+            f"verify needs {', '.join(missing)}. Install visum with its verify extra: pip install '.[verify]'"
+        )
+    from visum.verify.reference_models import reference_for
+
+    return reference_for(checkpoint) is not None
 
 
 def _source_of(family: Family, against: str | None, progress: bool) -> tuple[Checkpoint, Family]:
@@ -118,11 +139,15 @@ def _source_of(family: Family, against: str | None, progress: bool) -> tuple[Che
 
 
 def _trace_transformers(
-    checkpoint: Checkpoint, questions: Sequence[Question], threads: int | None, announce: Callable[[str], None]
+    checkpoint: Checkpoint,
+    image_marker: str,
+    questions: Sequence[Question],
+    threads: int | None,
+    announce: Callable[[str], None],
 ) -> tuple[str, list[Trace]]:
     from visum.verify.reference_side import TransformersSide
 
-    side = TransformersSide(checkpoint, threads)
+    side = TransformersSide(checkpoint, image_marker, threads)
     return side.name, _trace_all(side.trace, questions, announce)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from visum.ops.span import IMAGE_ROW
 from visum.ops.tensor import Floats
-from visum.verify.tolerances import ANSWER, IDS, LOGITS, PIXELS, POSITIONS, ROWS, state_name
+from visum.verify.tolerances import ANSWER, DEEPSTACK, IDS, LOGITS, PATCHES, PIXELS, POSITIONS, ROWS, state_name
 from visum.verify.trace import Trace, relative_error, row_errors
 
 Measure = tuple[float, str]  # an error, which is not finite if there is none to give, and what was compared
@@ -28,22 +28,29 @@ class Stage:
 
 
 def compare(found: Trace, expected: Trace, tolerances: Mapping[str, float], std: Sequence[float]) -> list[Stage]:
-    """Blocks that only one side runs are left out. `std` turns normalised pixels back into grey levels."""
-    states = zip(found.states, expected.states, strict=False)
-    measures = {
-        IDS: _ids(found.ids, expected.ids),
-        PIXELS: _pixels(found.views, expected.views, std),
-        **(
-            {}
-            if found.positions is None or expected.positions is None
-            else {POSITIONS: _rows(found.positions, expected.positions)}
-        ),
-        **{state_name(index): _rows(*pair) for index, pair in enumerate(states)},
-        ROWS: _rows(found.rows, expected.rows),
-        LOGITS: _first_logits(found, expected),
-        ANSWER: _answer(found, expected),
-    }
+    """Every stage but those that are `left_out`. `std` turns normalised pixels back into grey levels."""
+    measures = {IDS: _ids(found.ids, expected.ids), PIXELS: _pixels(found.views, expected.views, std)}
+    if found.positions is not None and expected.positions is not None:
+        measures[POSITIONS] = _rows(found.positions, expected.positions)
+    for state, pair in enumerate(zip(found.states, expected.states, strict=False)):
+        measures[state_name(state)] = _rows(*pair)
+    measures[ROWS] = _rows(found.rows, expected.rows)
+    if found.deepstack is not None or expected.deepstack is not None:
+        measures[DEEPSTACK] = _rows(*(t.rows[:0] if t.deepstack is None else t.deepstack for t in (found, expected)))
+    measures |= {LOGITS: _first_logits(found, expected), ANSWER: _answer(found, expected)}
     return [Stage(name, error, tolerances[name], detail) for name, (error, detail) in measures.items()]
+
+
+def left_out(found: Trace, expected: Trace) -> dict[str, str]:
+    """The stages that cannot be compared, and why. Blocks whose output nothing reads are no stages."""
+    if not found.states and not expected.states:
+        return dict.fromkeys((POSITIONS, PATCHES, "tower blocks"), "the model has no tower")
+    reasons, only_one = {}, "only one side shows them"
+    if found.positions is None or expected.positions is None:
+        reasons[POSITIONS] = "the tower has no position table" if found.positions is expected.positions else only_one
+    shared = min(len(found.states), len(expected.states))
+    read = max(max(trace.features or [len(trace.states) - 1]) for trace in (found, expected))
+    return reasons | {state_name(state): only_one for state in range(shared, read + 1)}
 
 
 def view_sizes(views: Sequence[Floats]) -> str:

@@ -15,7 +15,7 @@ from visum.ops.tensor import Tensor
 from visum.ops.weight_types import WeightType
 
 IDS, PIXELS, POSITIONS, PATCHES = "prompt ids", "pixels", "position embeddings", "patch embeddings"
-ROWS, LOGITS, ANSWER = "projected rows", "first logits", "answer"
+ROWS, DEEPSTACK, LOGITS, ANSWER = "projected rows", "DeepStack rows", "first logits", "answer"
 
 GREY_LEVELS = 0.01  # resizing is exact, so this is room for float32 normalisation alone
 _GAIN = 4.0  # attention and norms amplify an error, and the estimate is a mean
@@ -36,6 +36,8 @@ def stage_of(tensor: str) -> str:
         return POSITIONS
     if tensor.startswith(("v.patch_embd", "v.pre_ln")):
         return PATCHES
+    if tensor.startswith("v.deepstack."):
+        return DEEPSTACK
     return ROWS if tensor.startswith(("v.", "mm.")) else LOGITS
 
 
@@ -62,7 +64,9 @@ def tolerances(tensors: Mapping[str, Tensor], states: int, precision: Precision,
             stage = stage_of(name)
             layer = re.sub(r"(blk\.\d+)\..*", r"\1", name)  # a block counts once: its residual path is not rounded
             layers[stage, layer].append(_product_error(tensor, "exact" if stage == POSITIONS else precision, converted))
-    variances = dict.fromkeys([POSITIONS, *map(state_name, range(states)), ROWS, LOGITS, ANSWER], 0.0)
+    variances = dict.fromkeys(
+        [POSITIONS, *map(state_name, range(max(states, 1))), ROWS, DEEPSTACK, LOGITS, ANSWER], 0.0
+    )
     for (stage, _), errors in layers.items():
         variances[stage] += sum(error**2 for error in errors) / len(errors)
     limits = {IDS: 0, PIXELS: GREY_LEVELS}

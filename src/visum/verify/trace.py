@@ -29,16 +29,18 @@ class Question:
 
 @dataclass
 class Trace:
-    """`positions`, `states` and `rows` are sketches, with one view's rows after another's."""
+    """All from `positions` to `deepstack` are sketches. A tower's rows go view by view, and row by row in a view."""
 
     ids: list[int]  # IMAGE_ROW for an image row
     views: list[Floats]  # normalised [height, width, 3], as far as whole patches reach
     positions: Floats | None  # if a table's rows are added to the patches
-    states: list[Floats]  # state k is the output of the first k blocks
+    states: list[Floats]  # state k is the output of the first k blocks; none without a tower
     features: tuple[int, ...] | None  # the states that the projector reads, where a setting chooses them
     rows: Floats  # as the decoder gets them
+    deepstack: Floats | None  # the rows that later layers add, side by side
     logits: Floats  # [answer tokens, vocabulary]
     answer: list[int]
+    normalised: bool = True  # if not, `views` run from 0 to 1, and the model normalises them
     file_ids: list[int] = field(default_factory=list)  # what tokenizer.json alone makes of the same text
 
 

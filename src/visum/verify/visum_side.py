@@ -1,6 +1,6 @@
 """Tracing visum: a Model answers as it does for users, through an encoder and a decoder that take notes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,10 @@ from visum.layers.decoder_graph import DecoderGraph
 from visum.layers.encoder_graph import EncoderGraph
 from visum.media.images import ImageSource
 from visum.ops.backend import Work, complete
+from visum.ops.program import Gather, Program, Value
 from visum.ops.span import Span
 from visum.ops.state import SequenceState
-from visum.ops.tensor import Bytes, Floats
+from visum.ops.tensor import Bytes, Floats, Ints
 from visum.verify.trace import ANSWER_TOKENS, Question, Trace, sketch
 
 
@@ -39,17 +40,32 @@ class _WatchedEncoder(EncoderRunner):
         inputs = super().inputs(views)
         if "positions" in inputs:
             self.positions.append(sketch(inputs["positions"]))
+        self._orders = _tap_orders(self.graph.program, inputs)
         return inputs
 
     def run(self, views: Sequence[Bytes]) -> Work[dict[str, Floats]]:
         outputs = yield from super().run(views)
         graph, patch = self.graph, self.graph.patch
-        self.states.append([sketch(outputs.pop(name)) for name in graph.program.taps])
+        self.states.append([sketch(outputs.pop(name))[self._orders[name]] for name in graph.program.taps])
         for view in views:
             rows, columns = graph.grid(view)
             cells = graph.normalised_patches(view)[graph.first_patch_row :].reshape(rows, columns, 3, patch, patch)
             self.views.append(cells.transpose(0, 3, 1, 4, 2).reshape(rows * patch, columns * patch, 3))
         return outputs
+
+
+def _tap_orders(program: Program, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """For each tap, the index that undoes any sorting of its rows, as into windows."""
+    given = {value: inputs[name] for name, value in program.inputs.items()}
+    origins: dict[Value, Ints] = {}  # where each row was at first, in the values whose rows have moved
+    for op in program.ops:
+        source = next(iter(op.operands()), None)
+        if isinstance(op, Gather) and op.indexes.width == 1:
+            indexes = given[op.indexes][:, 0]
+            origins[op.out] = origins[op.x][indexes] if op.x in origins else indexes
+        elif source in origins and source.rows == op.out.rows:
+            origins[op.out] = origins[source]
+    return {name: np.argsort(origins[tap]) if tap in origins else slice(None) for name, tap in program.taps.items()}
 
 
 class _WatchedDecoder(DecoderRunner):
@@ -120,13 +136,15 @@ class VisumSide:
                 raise  # logits that are not numbers end a user's answer. Here they are a finding
         spans = list(decoder.spans)
         answer = self._continue(spans[-1].state, lay_out(self._family, question, *self._settings), given_answer)
+        rows, width = np.concatenate([rows for span in spans for rows in span.image_rows]), self._family.decoder.width
         return Trace(
             ids=[token for span in spans for token in span.ids],
             views=encoder.views,
             positions=np.concatenate(encoder.positions) if encoder.positions else None,
             states=[np.concatenate(calls) for calls in zip(*encoder.states, strict=True)],
             features=getattr(self._family.tower, "features", None),
-            rows=np.concatenate([sketch(rows) for span in spans for rows in span.image_rows]),
+            rows=sketch(rows[:, :width]),
+            deepstack=sketch(rows[:, width:]) if rows.shape[1] > width else None,
             logits=np.stack(decoder.logits),
             answer=answer,
         )
