@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 import tiny
 
+from visum.layers.encoder_graph import EncoderGraph
 from visum.ops.weight_types import WEIGHT_TYPES
 from visum.verify import run
 from visum.verify.tolerances import storage_error
 from visum.verify.trace import relative_error, sketch
+
+WITHOUT_TRANSFORMERS = ("locate-anything", "kimi-vl")
 
 
 def errors(report):
@@ -23,12 +26,26 @@ def test_every_family_matches(verify, name, converted):
     report = verify(name, pair=tiny.gguf_pair(name) if converted else None)
     assert report["first_difference"] is None
     assert 0 < errors(report)["answer"] < 5e-5  # not 0: the two sides really are two
-    if name == "locate-anything":
+    notes = report["notes"]
+    if name in WITHOUT_TRANSFORMERS:
         assert report["reference"].startswith("visum's NumPy back end")
-        assert "transformers does not implement LocateAnything" in report["notes"][0]
+        assert "transformers does not implement" in notes.pop(0)
     else:
         assert report["reference"].startswith("transformers")
-        assert report["notes"] == []
+    if "position embeddings" in errors(report):
+        assert (notes, report["left_out"]) == ([], [])
+    else:
+        assert notes == ["position embeddings: left out, as the tower has no position table"]
+        assert report["left_out"] == ["position embeddings"]
+
+
+def test_a_stage_that_one_side_lacks_is_said_to_be_left_out(command, image, monkeypatch):
+    tap = EncoderGraph.tap
+    monkeypatch.setattr(EncoderGraph, "tap", lambda graph, x: tap(graph, x) if len(graph.program.taps) < 2 else x)
+    status, out, _ = command("-m", tiny.checkpoint("smolvlm"), "--image", image())
+    assert status == 0
+    assert "note:      tower block 2: left out, as only one side shows it." in out.splitlines()
+    assert out.splitlines()[-1] == "Every stage that could be compared matches."
 
 
 def test_stages_in_order(verify):
@@ -118,16 +135,25 @@ def test_refused_before_any_model_loads(command, image, monkeypatch, words, mess
     assert message in err
 
 
-def test_missing_extra(command, verify, image, monkeypatch):
+def test_missing_extra(command, verify, image, edited_checkpoint, monkeypatch):
     monkeypatch.setattr(run, "find_spec", lambda name: None)
     status, _, err = command("-m", tiny.checkpoint("smolvlm"), "--image", image())
     assert status == 1
     assert "torch, torchvision, transformers" in err and "[verify]" in err
-    assert verify("locate-anything")["matches"]  # NumPy is its reference
+    own_code = edited_checkpoint("locate-anything", auto_map={"AutoModel": "own.Own"})  # as it is published
+    report = verify("locate-anything", folder=own_code)
+    assert report["matches"] and "transformers is not installed" in report["notes"][0]
+
+
+def test_the_named_class_outranks_the_model_type(verify, edited_checkpoint):
+    folder = edited_checkpoint("lfm2-vl", model_type="lfm2-vl", architectures=["Lfm2VlForConditionalGeneration"])
+    report = verify("lfm2-vl", folder=folder)
+    assert report["matches"] and report["reference"].startswith("transformers")
 
 
 def test_checkpoint_that_transformers_cannot_read(command, edited_checkpoint, image):
-    status, _, err = command("-m", edited_checkpoint("lfm2-vl", model_type="lfm2-vl"), "--image", image())
+    folder = edited_checkpoint("smolvlm", "preprocessor_config.json", image_processor_type="NoSuchImageProcessor")
+    status, _, err = command("-m", folder, "--image", image())
     assert status == 1
     assert "transformers cannot load it" in err
 

@@ -64,7 +64,7 @@ def _shown(value: Any) -> str:
         return ",".join("x".join(map(str, item)) if isinstance(item, tuple) else _shown(item) for item in value)
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return f"{value:g}" if isinstance(value, float) else str(value)
+    return f"{value:g}" if isinstance(value, float) else str(value).replace("\n", "\\n")
 
 
 def _wrap(text: str) -> list[str]:

@@ -22,10 +22,8 @@ def differing_settings(family: Family, source: Family) -> Iterator[str]:
 
 def _differences(name: str, value: Any, expected: Any) -> Iterator[str]:
     if dataclasses.is_dataclass(value) and dataclasses.is_dataclass(expected):
-        # Blocks past the last one that the projector reads need not be in a file.
-        ignored = (*_IGNORED, "layers") if hasattr(value, "features") else _IGNORED
         for entry in dataclasses.fields(value):
-            if entry.compare and entry.name not in ignored:
+            if entry.repr and entry.name not in _IGNORED:
                 own, theirs = getattr(value, entry.name), getattr(expected, entry.name, None)
                 yield from _differences(f"{name}.{entry.name}", own, theirs)
     elif not _same(value, expected):

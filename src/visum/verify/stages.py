@@ -45,7 +45,7 @@ def left_out(found: Trace, expected: Trace) -> dict[str, str]:
     """The stages that cannot be compared, and why. Blocks whose output nothing reads are no stages."""
     if not found.states and not expected.states:
         return dict.fromkeys((POSITIONS, PATCHES, "tower blocks"), "the model has no tower")
-    reasons, only_one = {}, "only one side shows them"
+    reasons, only_one = {}, "only one side shows it"
     if found.positions is None or expected.positions is None:
         reasons[POSITIONS] = "the tower has no position table" if found.positions is expected.positions else only_one
     shared = min(len(found.states), len(expected.states))

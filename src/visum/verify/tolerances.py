@@ -21,6 +21,7 @@ GREY_LEVELS = 0.01  # resizing is exact, so this is room for float32 normalisati
 _GAIN = 4.0  # attention and norms amplify an error, and the estimate is a mean
 _MOST = 0.8  # unrelated rows are 1.4 apart, and a row of zeros is 1 away
 _FLOAT32 = 2.0**-24 * math.sqrt(4096)  # a sum of some thousand products
+_BLOCK = re.compile(r"v\.blk\.(\d+)\.")
 _FLOAT_TYPES = {"F32": 0.0, "F16": 2.0**-11, "BF16": 2.0**-8}
 
 
@@ -30,7 +31,7 @@ def state_name(state: int) -> str:
 
 def stage_of(tensor: str) -> str:
     """The first stage that a tensor, under its GGUF name, takes part in."""
-    if block := re.match(r"v\.blk\.(\d+)\.", tensor):
+    if block := _BLOCK.match(tensor):
         return state_name(int(block[1]) + 1)
     if tensor.startswith(("v.position_embd", "v.class_embd")):
         return POSITIONS
@@ -64,9 +65,9 @@ def tolerances(tensors: Mapping[str, Tensor], states: int, precision: Precision,
             stage = stage_of(name)
             layer = re.sub(r"(blk\.\d+)\..*", r"\1", name)  # a block counts once: its residual path is not rounded
             layers[stage, layer].append(_product_error(tensor, "exact" if stage == POSITIONS else precision, converted))
-    variances = dict.fromkeys(
-        [POSITIONS, *map(state_name, range(max(states, 1))), ROWS, DEEPSTACK, LOGITS, ANSWER], 0.0
-    )
+    blocks = [int(found[1]) for name in tensors if (found := _BLOCK.match(name))]
+    states = max([states, 1, *(block + 2 for block in blocks)])
+    variances = dict.fromkeys([POSITIONS, *map(state_name, range(states)), ROWS, DEEPSTACK, LOGITS, ANSWER], 0.0)
     for (stage, _), errors in layers.items():
         variances[stage] += sum(error**2 for error in errors) / len(errors)
     limits = {IDS: 0, PIXELS: GREY_LEVELS}
