@@ -39,6 +39,8 @@ class Family(ABC):
     tensor_names: ClassVar[dict[str, str]]  # of the tower and the projector
     inert_keys: ClassVar[str] = ""  # a regular expression for keys that change nothing, beyond its architectures'
     end_token: ClassVar[str]
+    other_end_tokens: ClassVar[tuple[str, ...]] = ()  # that count too, in files whose generation settings name none
+    reasoning_markers: ClassVar[tuple[str, str] | None] = None  # the texts that open and close its thinking
     image_marker: ClassVar[str] = "<image>"  # what its templates write for a picture. A plan's layout replaces it
     image_token: ClassVar[str] = "<image>"  # stands for each image row in `prompt_ids`
     signature_token: ClassVar[str | None] = None  # tells its text model from others of the same architecture
@@ -160,12 +162,12 @@ class Family(ABC):
     def end_tokens(self) -> frozenset[int]:
         if "eos_token_id" in self.generation:
             return frozenset(self.generation.integers("eos_token_id")) | self.tokenizer.end_ids
-        found = (self.tokenizer.id_of(text) for text in self.end_spellings() if text)
+        found = (
+            self.tokenizer.id_of(text)
+            for text in (self.end_token, self.tokenizer.eos_token, *self.other_end_tokens)
+            if text
+        )
         return frozenset(token for token in found if token is not None) | self.tokenizer.end_ids
-
-    def end_spellings(self) -> Sequence[str | None]:
-        """For files whose generation settings name no end tokens."""
-        return self.end_token, self.tokenizer.eos_token
 
     @cached_property
     def placeholder(self) -> int:

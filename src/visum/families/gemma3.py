@@ -42,6 +42,7 @@ class Gemma3(Family):
     }
     inert_keys = "pan_and_scan_.*"
     end_token = "<end_of_turn>"
+    other_end_tokens = ("<eos>",)
     image_marker, image_token = "<start_of_image>", "<image_soft_token>"
     template_names = ("gemma",)
     own_template = (
@@ -67,6 +68,3 @@ class Gemma3(Family):
         markers = "\n\n<start_of_image>", "<end_of_image>\n\n"
         stretch = Stretch.read(files, side=tower.side, cells=cells // merge, markers=markers)
         return tower, PoolingProjector(merge=merge, eps=tower.eps), stretch
-
-    def end_spellings(self) -> Sequence[str | None]:
-        return *super().end_spellings(), "<eos>"

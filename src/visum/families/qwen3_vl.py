@@ -1,7 +1,5 @@
 """Qwen3-VL: the picture near its own size, three-axis positions, and DeepStack."""
 
-from collections.abc import Sequence
-
 from visum.architectures.qwen3 import Qwen3VlText
 from visum.architectures.qwen3_vit import Qwen3Merger, Qwen3Vit
 from visum.checkpoint.model_files import ModelFiles
@@ -17,6 +15,8 @@ class Qwen3Vl(Family):
     decoders = (Qwen3VlText,)
     tensor_names = Qwen3Vit.tensor_names | Qwen3Merger.tensor_names
     end_token = "<|im_end|>"
+    other_end_tokens = ("<|endoftext|>",)
+    reasoning_markers = "<think>", "</think>"
     image_marker, image_token = "<|vision_start|><|image_pad|><|vision_end|>", "<|image_pad|>"
     template_names = ("chatml",)
     own_template = CHATML
@@ -30,6 +30,3 @@ class Qwen3Vl(Family):
             files.section("processor").require("patch_size", tower.patch)
             files.section("processor").require("merge_size", merger.merge)
         return tower, merger, SmartResize.read(files, unit=tower.patch * merger.merge)
-
-    def end_spellings(self) -> Sequence[str | None]:
-        return *super().end_spellings(), "<|endoftext|>"
