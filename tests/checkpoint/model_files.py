@@ -81,3 +81,25 @@ def seed_files():
         raw_gguf(entries, tensors, data=bytes(32 + 68)),
         raw_gguf([], [tensor_entry(b"k", (256, 1, 1, 1), kind=12)], version=2, data=bytes(144)),
     ]
+
+
+def with_vocabulary(source, path, table_bytes):
+    """A sparse copy of an F32 text model, with zeros for weights, whose embedding and head each have this size."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+    for name, field in reader.fields.items():
+        if not name.startswith("GGUF.") and name != "general.architecture":
+            writer.add_key_value(name, field.contents(), field.types[0], field.types[-1])
+    shapes = {tensor.name: tensor.data.shape for tensor in reader.tensors}
+    width = shapes["token_embd.weight"][1]
+    shapes |= dict.fromkeys(("token_embd.weight", "output.weight"), (table_bytes // 4 // width, width))
+    sizes = {name: 4 * int(np.prod(shape)) for name, shape in shapes.items()}
+    for name, shape in shapes.items():
+        writer.add_tensor_info(name, shape, np.dtype(np.float32), sizes[name])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    with path.open("r+b") as file:
+        file.truncate(path.stat().st_size + sum(size + 32 for size in sizes.values()) + 32)
+    return path

@@ -7,6 +7,7 @@ import threading
 import time
 import warnings
 
+from visum.api.memory import MemoryCheck
 from visum.api.model import Model
 from visum.api.sources import open_model, preset_of, warn_of_unknown_keys
 from visum.backends import open_backends
@@ -55,7 +56,9 @@ def load(
 
     started = time.perf_counter()
     backends = open_backends(backend, precision, threads, device)
-    source = open_model(model, mmproj, progress=progress, refresh=refresh)
+    memory = MemoryCheck(model, backends)
+    source = open_model(model, mmproj, progress=progress, refresh=refresh, check_fit=memory.check)
+    memory.check_before_mapping(source)
     family = open_family(source)
     preset = preset_of(source, model, own_template=chat_template is not None)
     if preset.generation:
@@ -67,6 +70,7 @@ def load(
             f"{model} was trained on {family.decoder.context} positions, and answers may decay past them.", stacklevel=2
         )
     recording = family.record()
+    memory.check(family, recording)
     warn_of_unknown_keys(family)
     template = None if chat_template is None else choose_template(family, chat_template)
     if family.licence:

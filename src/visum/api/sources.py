@@ -2,7 +2,9 @@
 
 import os
 import warnings
+from collections.abc import Callable
 
+from visum.architectures.recording import Recording
 from visum.checkpoint import sources
 from visum.checkpoint.folder import Checkpoint
 from visum.checkpoint.ollama import OllamaPair
@@ -18,8 +20,17 @@ def open_model(
     *,
     progress: bool = False,
     refresh: bool = False,
+    check_fit: Callable[[Family, Recording], None] | None = None,
 ) -> Checkpoint | GgufPair:
-    return sources.open_model(model, mmproj, progress=progress, refresh=refresh, check=_check)
+    """`check_fit` is for a caller that will run the model. It may refuse one that has yet to be downloaded."""
+
+    def check(preview: Checkpoint | GgufPair) -> None:
+        family = open_family(preview)
+        recording = family.record()  # all that loading checks of the settings and the tensors' names, types and shapes
+        if check_fit:
+            check_fit(family, recording)
+
+    return sources.open_model(model, mmproj, progress=progress, refresh=refresh, check=check)
 
 
 def preset_of(source: Checkpoint | GgufPair, name: object, own_template: bool) -> Preset:
@@ -43,8 +54,3 @@ def warn_of_unknown_keys(family: Family) -> None:
         warnings.warn(
             f"{family.origin}: visum does not know, and so does not apply, the settings {names}.", stacklevel=3
         )
-
-
-def _check(preview: Checkpoint | GgufPair) -> None:
-    """All that loading checks of the settings and the tensors' names, types and shapes."""
-    open_family(preview).record()

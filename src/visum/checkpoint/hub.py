@@ -69,7 +69,7 @@ class HubModel:
         return model
 
     def _fetch(self, commit: "Commit", check: Check | None) -> Checkpoint | GgufPaths:
-        from visum.checkpoint.hub_preview import CheckpointPreview, GgufPreview
+        from visum.checkpoint.preview import CheckpointPreview, GgufPreview
 
         files = sorted(commit.files)
         if self._is_checkpoint(files):

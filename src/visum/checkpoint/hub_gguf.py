@@ -12,7 +12,7 @@ _BITS = re.compile(r"(?<![a-z0-9])(?:[it]?q|b?f|fp)(\d+)", re.IGNORECASE)
 
 
 def choose_pair(files: list[str], quant: str | None, need_projector: bool) -> list[str] | None:
-    models = _text_models(files)
+    models = text_models(files)
     quants = [quant] if quant else _DEFAULT_QUANTS
     matches = [name for wanted in quants for name in models if _has_quant(name, wanted)]
     text = next(iter(matches if quant else matches + models), None)
@@ -29,8 +29,17 @@ def choose_pair(files: list[str], quant: str | None, need_projector: bool) -> li
     ]
 
 
+def quant_of(name: str, files: list[str]) -> str:
+    """A QUANT that chooses this text model: the type in its name, or as much more of the name as that takes."""
+    stem = name.rpartition("/")[2][: -len(".gguf")]
+    starts = [found.start() for found in _BITS.finditer(stem)][-1:] or [0]
+    starts += [found.end() for found in re.finditer("[-.]", stem[: starts[0]])][::-1]
+    quants = (re.sub(r"-\d{5}-of-\d{5}$", "", stem[start:]) for start in starts)
+    return next((quant for quant in quants if choose_pair(files, quant, False) == [name]), stem)
+
+
 def no_pair(repo: str, files: list[str], quant: str | None) -> ModelError:
-    models = _text_models(files)
+    models = text_models(files)
     if not models and CONFIG in files:
         return ModelError(f"{repo}: this is a checkpoint, with no GGUF model. Use -m {repo}, with no --mmproj.")
     if not models:
@@ -45,7 +54,7 @@ def gguf_models(files: list[str]) -> list[str]:
     return sorted({part_names(name)[0] for name in files if name.lower().endswith(".gguf")})
 
 
-def _text_models(files: list[str]) -> list[str]:
+def text_models(files: list[str]) -> list[str]:
     return [name for name in gguf_models(files) if not _NOT_A_TEXT_MODEL.search(name.rpartition("/")[2])]
 
 

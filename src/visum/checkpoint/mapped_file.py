@@ -1,6 +1,7 @@
 """A weights file as a read-only memory map."""
 
 import contextlib
+import errno
 import math
 import mmap
 from pathlib import Path
@@ -18,12 +19,25 @@ class TruncatedError(ModelError):
     needed = 0  # bytes
 
 
+class UnmappableError(ModelError):
+    path = Path()
+
+
 def truncated(path: Path, size: int, needed: int) -> TruncatedError:
     error = TruncatedError(
         f"{path}: the file is truncated or damaged: it has {size:,} bytes and its header calls for at least "
         f"{needed:,}. Download it again."
     )
     error.needed = needed
+    return error
+
+
+def _unmappable(path: Path) -> UnmappableError:
+    error = UnmappableError(
+        f"{path}: too little address space is left to map its {path.stat().st_size:,} bytes. "
+        "Raise the limit (ulimit -v), or use a smaller file."
+    )
+    error.path = path
     return error
 
 
@@ -40,6 +54,8 @@ class MappedFile:
         except FileNotFoundError as error:
             raise ModelError(f"{path}: no such file. Check the path.") from error
         except OSError as error:
+            if error.errno == errno.ENOMEM:
+                raise _unmappable(path) from error
             raise ModelError(f"{path}: cannot be read ({error.strerror}). Check the file's permissions.") from error
         except ValueError as error:
             raise ModelError(f"{path}: the file is empty. Download it again.") from error

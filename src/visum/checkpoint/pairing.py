@@ -22,7 +22,11 @@ class GgufPair:
 
 
 def open_pair(model: Path, mmproj: Path | None) -> GgufPair:
-    text = GgufFile(model)
+    return pair_with(GgufFile(model), mmproj)
+
+
+def pair_with(text: GgufFile, mmproj: Path | None) -> GgufPair:
+    model = text.path
     projector = None if mmproj is None else GgufFile(mmproj)
     if text.architecture == _PROJECTOR:
         if projector is not None and projector.architecture != _PROJECTOR:

@@ -1,5 +1,6 @@
 """From what a user calls a model (a path, a hub name or an Ollama name) to its opened files."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
@@ -8,8 +9,9 @@ from visum.checkpoint.folder import ADAPTER_CONFIG, CONFIG, Checkpoint
 from visum.checkpoint.gguf_file import gguf_files, is_gguf
 from visum.checkpoint.hub import Check, GgufPaths, HubModel
 from visum.checkpoint.hub_cache import cached_snapshot
+from visum.checkpoint.mapped_file import UnmappableError
 from visum.checkpoint.ollama import open_ollama
-from visum.checkpoint.pairing import GgufPair, find_text_model, open_pair
+from visum.checkpoint.pairing import GgufPair, find_text_model, open_pair, pair_with
 from visum.errors import ModelError
 
 __all__ = ["GgufPair", "open_model"]
@@ -33,7 +35,7 @@ def open_model(
     """Open a checkpoint or a GGUF pair: a path, `[hf:]user/repo[:quant][@revision]` or `ollama:name[:tag]`.
 
     With `refresh`, the hub is asked for a newer commit than the cached one. Before any weights are downloaded, `check`
-    gets the model with zeros in their place, and may raise.
+    gets the model with zeros in their place, and may raise. So it does if a file is too large to map.
     """
     try:
         projector = None if mmproj is None else _existing(mmproj)
@@ -47,6 +49,10 @@ def open_model(
             found = _local(_existing(model))
         if not isinstance(found, Checkpoint):
             return open_pair(found[0], projector or found[1])
+    except UnmappableError as error:
+        if check and is_gguf(error.path):
+            _check_unmapped(error.path, projector, check)
+        raise
     except OSError as error:
         raise ModelError(
             f"{error.filename or model}: cannot be read ({error.strerror}). Check the path and its permissions."
@@ -54,6 +60,22 @@ def open_model(
     if projector is not None:
         raise ModelError(f"{model}: this is a checkpoint, which holds its own projector. Leave out --mmproj.")
     return found
+
+
+def hub_model(model: object) -> HubModel | None:
+    """What an opened model's name stood for on the hub."""
+    local = not isinstance(model, str) or Path(model).expanduser().exists() or model.startswith("ollama:")
+    return None if local else _hub_model(str(model), None)
+
+
+def _check_unmapped(path: Path, projector: Path | None, check: Check) -> None:
+    from visum.checkpoint.preview import Folder, GgufPreview
+
+    preview = None
+    with contextlib.suppress(ModelError, OSError):
+        preview = pair_with(GgufPreview(Folder(path.parent), path.name), projector)
+    if preview:
+        check(preview)
 
 
 def _hub_model(model: str, projector: Path | None) -> HubModel | None:

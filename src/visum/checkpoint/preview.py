@@ -1,9 +1,9 @@
-"""A model on the hub with its real headers and zeros for weights: enough to tell whether it is worth downloading."""
+"""A model with its real headers and zeros for weights: enough to tell whether it is worth downloading or mapping."""
 
 import json
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
@@ -16,21 +16,38 @@ from visum.errors import ModelError
 from visum.ops.tensor import Tensor
 from visum.ops.weight_types import WeightType
 
-if TYPE_CHECKING:
-    from visum.checkpoint.hub_client import Commit
-
 _FIRST_BYTES = 1 << 16
+
+
+class Store(Protocol):
+    """A commit on the hub, or a folder."""
+
+    repo: str
+    files: dict[str, int]  # the size of each
+
+    def read(self, name: str, start: int, end: int) -> bytes: ...
+
+
+class Folder:
+    def __init__(self, folder: Path) -> None:
+        self.repo = str(folder)
+        self.files = {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
+
+    def read(self, name: str, start: int, end: int) -> bytes:
+        with Path(self.repo, name).open("rb") as file:
+            file.seek(start)
+            return file.read(end - start)
 
 
 class CheckpointPreview(Checkpoint):
     """`folder` has the small files. The weights' headers are fetched only if `tensors` is asked for."""
 
-    def __init__(self, folder: Path, name: str, commit: "Commit") -> None:
+    def __init__(self, folder: Path, name: str, store: Store) -> None:
         super().__init__(folder, name)
-        self._commit = commit
+        self.store = store
 
     def _read(self, name: str) -> dict[str, Tensor]:
-        head = _Head(self._commit, name)
+        head = _Head(self.store, name)
         head.extend(8)
         start = 8 + int.from_bytes(head.data[:8], "little")
         head.extend(start)
@@ -41,12 +58,12 @@ class CheckpointPreview(Checkpoint):
 
 
 class GgufPreview(GgufFile):
-    def __init__(self, commit: "Commit", name: str) -> None:
-        self._commit = commit
-        super().__init__(Path(commit.repo, name))
+    def __init__(self, store: Store, name: str) -> None:
+        self.store = store
+        super().__init__(Path(store.repo, name))
 
     def _read(self, path: Path) -> tuple[Settings, dict[str, Tensor]]:
-        head = _Head(self._commit, path.relative_to(self._commit.repo).as_posix())
+        head = _Head(self.store, path.relative_to(self.store.repo).as_posix())
         head.extend(4)
         while True:
             try:
@@ -55,15 +72,15 @@ class GgufPreview(GgufFile):
                 head.extend(error.needed)
 
     def _exists(self, path: Path) -> bool:
-        return path.relative_to(self._commit.repo).as_posix() in self._commit.files
+        return path.relative_to(self.store.repo).as_posix() in self.store.files
 
 
 class _Head(MappedFile):
-    """The start of a file on the hub."""
+    """The start of a file."""
 
-    def __init__(self, commit: "Commit", name: str) -> None:
-        self.path, self.data = Path(commit.repo, name), b""
-        self._commit, self._name, self._size = commit, name, commit.files[name]
+    def __init__(self, store: Store, name: str) -> None:
+        self.path, self.data = Path(store.repo, name), b""
+        self._store, self._name, self._size = store, name, store.files[name]
 
     def extend(self, needed: int) -> None:
         """It grows fourfold at least, since a GGUF header's length shows only as it is read."""
@@ -71,13 +88,13 @@ class _Head(MappedFile):
             raise truncated(self.path, self._size, needed)
         if needed > (have := len(self.data)):
             end = min(self._size, MAX_HEADER_BYTES, max(needed, 4 * have, _FIRST_BYTES))
-            self.data = self.data[:] + self._commit.read(self._name, have, end)
+            self.data = self.data[:] + self._store.read(self._name, have, end)
 
     def tensor(self, weight_type: WeightType, shape: tuple[int, ...], start: int) -> Tensor:
         size = weight_type.size(math.prod(shape))
         if start + size > self._size:
             raise truncated(self.path, self._size, start + size)
-        return Tensor(weight_type, shape, np.zeros(size, np.uint8))  # pages that nothing writes take no memory
+        return Tensor(weight_type, shape, np.broadcast_to(np.uint8(0), size))  # not even address space
 
     def release(self) -> None:
         """Nothing is mapped."""
