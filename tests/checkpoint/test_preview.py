@@ -35,7 +35,7 @@ def test_an_unknown_model_type_is_refused_from_the_config(hub):
 
 
 @pytest.mark.parametrize(
-    ("change", "cause"), [({"model_type": "novel"}, "novel"), ({"num_hidden_layers": 30}, r"blk\.\d|layers\.\d")]
+    ("change", "cause"), [({"model_type": "novel"}, "novel"), ({"num_hidden_layers": 30}, "have 2 layers")]
 )
 def test_a_known_family_with_parts_that_cannot_run_is_refused_from_the_headers(hub, change, cause):
     publish(hub, **change)
