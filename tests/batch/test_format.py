@@ -11,7 +11,7 @@ import tiny
 
 from visum.batch import identity
 from visum.batch.export import export_coco, export_csv
-from visum.batch.job import Job
+from visum.batch.job import Job, make_job
 from visum.batch.results import Results
 from visum.batch.tally import Tally
 from visum.checkpoint.sources import open_model
@@ -118,7 +118,7 @@ def test_columns_cover_fields_that_clash_or_that_the_schema_does_not_list():
 
 
 def test_located_objects_as_rows_and_as_coco():
-    assert table(Job((None, ""), locates=True), LOCATED)[1:4] == [
+    assert table(make_job((), "ocr", None, 144, {}), LOCATED)[1:4] == [
         ["a.jpg", "1", "cat", "1", "2", "11", "22", "stop", ""],
         ["a.jpg", "1", "'-x", "3", "4", "", "", "stop", ""],
         ["b.tif", "1", "", "", "", "", "", "stop", ""],

@@ -1,46 +1,24 @@
-"""Grounding: the prompt for each task, and the boxes and points in an answer."""
+"""Grounding: a query as one model is asked it, and the boxes and points in the answer."""
 
-import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from visum.engine.options import Options, check_options, with_sampling_defaults
 from visum.errors import RequestError
+from visum.grounding.convention import Convention
+from visum.grounding.finding import Finding
+from visum.grounding.locate_anything import LOCATE_ANYTHING
+from visum.grounding.query import TASKS, Query, check_query
+from visum.media.resample import Size
+from visum.preprocessing.plan import plan_within
 
 if TYPE_CHECKING:
     from visum.engine.results import Answer
+    from visum.families.base import Family
 
-# The sentences that LocateAnything was trained on, "matches" and "match" included.
-TASKS = {
-    "detect": "Locate all the instances that matches the following description: {}.",
-    "one": "Locate a single instance that matches the following description: {}.",
-    "all": "Locate all the instances that match the following description: {}.",
-    "text": "Please locate the text referred as {}.",
-    "ocr": "Detect all the text in box format.",
-    "gui": "Locate the region that matches the following description: {}.",
-    "point": "Point to: {}.",
-}
-_SCALE = 1000  # a coordinate token counts thousandths of a side
-# A label that lacks its </ref> ends where the next label or shape begins, so no text is scanned twice.
-_LABEL_OR_SHAPE = re.compile(
-    r"<ref>(?P<label>.*?)(?:</ref>|(?=<ref>|<box>(?:<[0-9]|[Nn]one)|\Z))"
-    r"|<box>(?:(?P<coordinates>(?:(?:<(?:1000|[0-9]{1,3})>){2}){1,2})|[Nn]one)</box>",
-    re.DOTALL,
-)
+__all__ = ["TASKS", "Finding", "Findings", "Search", "gives_no_boxes", "read_findings", "task_prompt"]
 
-
-@dataclass(frozen=True)
-class Finding:
-    """A box or a point, in pixels from the top left of the upright picture."""
-
-    label: str  # empty if the model gave none
-    box: tuple[float, float, float, float] | None = None  # left, top, right, bottom
-    point: tuple[float, float] | None = None
-
-    def as_json(self) -> dict[str, Any]:
-        if self.box:
-            return {"label": self.label, "box": list(self.box)}
-        return {"label": self.label, "point": list(self.point or ())}
+_SAMPLING = {"temperature", "top_k", "top_p", "min_p"}
 
 
 class Findings(list[Finding]):
@@ -53,54 +31,50 @@ class Findings(list[Finding]):
         self.answer: Answer | None = None  # set by `Model.locate`
 
 
-def task_prompt(task: str, phrases: str | Sequence[str]) -> str:
+class Search:
+    """What every front end does to locate: ask `prompt` about a picture with `options`, then read the `findings`."""
+
+    def __init__(self, family: "Family", query: Query, options: Mapping[str, Any]) -> None:
+        assert family.grounding
+        self._family, self._convention = family, family.grounding
+        if query.task not in self._convention.prompts:
+            raise RequestError(
+                f"{family.name} cannot do the task {query.task}. Its tasks are {', '.join(self._convention.prompts)}."
+            )
+        self.prompt = self._convention.prompt(query)
+        self.options = _locating_options(self._convention, query.task, check_options(options))
+
+    def findings(self, answer: "Answer", size: Size) -> Findings:
+        """`size` is the upright picture's width and height."""
+        budget = with_sampling_defaults(self.options, self._family.generation).get("image_max_tokens")
+        view = plan_within(self._family.preprocessing, size, budget).views[0]
+        findings = read_findings(answer.text, size, self._convention, view)
+        findings.answer = answer
+        return findings
+
+
+def _locating_options(convention: Convention, task: str, given: Options) -> Options:
+    options = given.copy()
+    if not options.keys() & {"schema", "grammar"} and (grammar := convention.grammar(task)):
+        options["grammar"] = grammar
+    # A general model's own settings sample, which suits a chat and only adds noise to a coordinate.
+    if not convention.specialist and not options.keys() & _SAMPLING:
+        options["temperature"] = 0
+    return check_options(options)
+
+
+def gives_no_boxes(name: str, family: str) -> str:
+    return f"{name} is a {family} model and gives no boxes. Use one that does, such as Qwen3-VL or LocateAnything."
+
+
+def task_prompt(task: str, phrases: str | Sequence[str], convention: Convention = LOCATE_ANYTHING) -> str:
     """The text that asks for a task. Needs no model."""
-    if not isinstance(task, str) or task not in TASKS:
-        raise RequestError(f"there is no task {task!r}. The tasks are {', '.join(TASKS)}.")
-    phrases = [phrases] if isinstance(phrases, str) else phrases
-    if not isinstance(phrases, list | tuple) or not all(isinstance(phrase, str) for phrase in phrases):
-        raise RequestError("phrases must be a string or a list of strings.")
-    if task == "ocr":
-        if phrases:
-            raise RequestError("the task ocr reads all the text and takes no phrase. To find one, use the task text.")
-    elif not phrases:
-        raise RequestError(f"the task {task} needs a phrase. Say what to find.")
-    elif task != "detect" and len(phrases) > 1:
-        raise RequestError(
-            f"the task {task} takes one phrase, not {len(phrases)}. Put quotes around a phrase of several words, "
-            "or use the task detect for several things."
-        )
-    if not all(phrase.strip() for phrase in phrases):
-        raise RequestError("a phrase is empty. Say what to find.")
-    return TASKS[task].format("</c>".join(phrase.strip() for phrase in phrases))
+    return convention.prompt(check_query(task, phrases))
 
 
-def read_findings(text: str, size: tuple[int, int]) -> Findings:
+def read_findings(
+    text: str, size: Size, convention: Convention = LOCATE_ANYTHING, view: Size | None = None
+) -> Findings:
     """The shapes in an answer about a picture of this width and height. Any text is accepted."""
-    findings = Findings((), size)
-    label, unused_label, end = "", "", 0
-
-    def skip(stretch: str) -> None:
-        findings.skipped += filter(None, map(str.strip, re.split("(?=<box>)", stretch)))
-
-    for match in _LABEL_OR_SHAPE.finditer(text):
-        # A label is reported, with whatever follows it, only if no shape comes before the next label.
-        if match["label"] is None:
-            skip(text[end : match.start()])
-            unused_label = ""
-            if match["coordinates"]:
-                findings.append(_shape(label, match["coordinates"], size))
-        else:
-            skip(unused_label + text[end : match.start()])
-            label, unused_label = match["label"].strip(), match[0]
-        end = match.end()
-    skip(unused_label + text[end:])
-    return findings
-
-
-def _shape(label: str, coordinates: str, size: tuple[int, int]) -> Finding:
-    values = [int(value) * size[index % 2] / _SCALE for index, value in enumerate(coordinates[1:-1].split("><"))]
-    if len(values) == 2:
-        return Finding(label, point=(values[0], values[1]))
-    xs, ys = values[::2], values[1::2]  # swapped corners still name one rectangle
-    return Finding(label, box=(min(xs), min(ys), max(xs), max(ys)))
+    parts = list(convention.read(text, size, view or size))
+    return Findings((p for p in parts if isinstance(p, Finding)), size, (p for p in parts if isinstance(p, str)))

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Unpack
 
 from visum.api.conversation import Conversation
-from visum.api.grounding import Findings, read_findings, task_prompt
+from visum.api.grounding import Findings, Search, gives_no_boxes
 from visum.api.stream import Progress, Stream
 from visum.backends import Backends
 from visum.engine.box_decoding import choose_mode, start_strategy
@@ -24,6 +24,7 @@ from visum.engine.scheduler import Scheduler
 from visum.engine.writer import Writer
 from visum.errors import RequestError
 from visum.families.base import Family
+from visum.grounding.query import Query, check_query
 from visum.media.images import ImageSource, read_image
 from visum.ops.span import IMAGE_ROW
 from visum.text.template import ChatTemplate
@@ -57,7 +58,8 @@ class Model:
         self.name = name
         self.family = family.name
         self.context = context
-        self.locates = family.box_tokens is not None
+        self.locates = family.grounding is not None
+        self.locate_tasks = tuple(family.grounding.prompts) if family.grounding else ()
         self.backend = encoder.stages | decoder.stages
         self._family, self._template, self._host = family, template, backends.host
         self._encoder, self._decoder = encoder, decoder
@@ -128,12 +130,10 @@ class Model:
         The task "detect" takes one phrase or several, "ocr" none, and "one", "all", "text", "gui" and "point" one.
         """
         self.check_locates()
-        prompt = task_prompt(task, phrases)
+        search = plan_search(self, check_query(task, phrases), options)
         pixels = read_image(image)
-        answer = self._start(prompt, [pixels], None, False, progress, options, self._caches).result()
-        findings = read_findings(answer.text, (pixels.shape[1], pixels.shape[0]))
-        findings.answer = answer
-        return findings
+        answer = self.ask(search.prompt, [pixels], progress=progress, **search.options)
+        return search.findings(answer, (pixels.shape[1], pixels.shape[0]))
 
     def read(
         self,
@@ -161,7 +161,7 @@ class Model:
     def check_locates(self) -> None:
         """Raise, with the remedy, unless the model `locates`."""
         if not self.locates:
-            raise RequestError(f"{self.name} is a {self.family} model and gives no boxes. Use LocateAnything.")
+            raise RequestError(gives_no_boxes(self.name, self.family))
 
     @cached_property
     def _spaces_answers(self) -> bool:
@@ -228,6 +228,17 @@ class Model:
             return answer
 
         return Stream(self._engine, request, progress, summarise)
+
+
+def plan_search(model: Model, query: Query, options: Mapping[str, Any]) -> Search:
+    """For front ends that read the stream themselves. It is no part of the public interface."""
+    model.check_locates()
+    return Search(model._family, query, options)
+
+
+def mainly_locates(model: Model) -> bool:
+    """For the server's page, which then opens on a search and not on a chat."""
+    return bool(model._family.grounding and model._family.grounding.specialist)
 
 
 def runners(model: Model) -> tuple[EncoderRunner, DecoderRunner]:

@@ -8,13 +8,14 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from visum.api.grounding import read_findings, task_prompt
-from visum.api.model import Model
+from visum.api.grounding import task_prompt
+from visum.api.model import Model, plan_search
 from visum.api.runner import Runner
 from visum.api.stream import Stream
 from visum.engine.options import Options, check_options
 from visum.engine.results import Answer
 from visum.errors import ContextError, Error, RequestError
+from visum.grounding.query import Query, check_query
 from visum.media.pages import DEFAULT_DPI, Document, check_dpi
 from visum.media.pixels import Pixels
 
@@ -43,7 +44,7 @@ class Job:
     options: Options = field(default_factory=Options)
     system: str | None = None
     raw: bool = False
-    locates: bool = False
+    query: Query | None = None  # for a locate task, which each model is asked in its own words
     dpi: float = DEFAULT_DPI
 
     def __post_init__(self) -> None:
@@ -56,6 +57,10 @@ class Job:
             raise RequestError("a locate task takes no schema, grammar or system message. Leave it out.")
 
     @property
+    def locates(self) -> bool:
+        return self.query is not None
+
+    @property
     def constrained(self) -> bool:
         return "schema" in self.options or "grammar" in self.options
 
@@ -64,8 +69,6 @@ class Job:
         return {**asked, "dpi": float(self.dpi), **self.options}
 
     def check(self, model: Model) -> None:
-        if self.locates:
-            model.check_locates()
         with suppress(ContextError):  # a picture of another shape may need fewer tokens
             self._start(model, _BLANK_PICTURE).close()
 
@@ -80,20 +83,23 @@ class Job:
             sizes.append((pixels.shape[1], pixels.shape[0]))
             return self._start(model, pixels)
 
-        return self._line(runner.answer(start), sizes[0])
+        return self._line(model, runner.answer(start), sizes[0])
 
     def _start(self, model: Model, pixels: Pixels) -> Stream:
+        if self.query:
+            search = plan_search(model, self.query, self.options)
+            return model.stream([pixels, search.prompt], **search.options)
         parts = [pixels if part is None else part for part in self.prompt]
         return model.stream(parts, system=self.system, raw=self.raw, **self.options)
 
-    def _line(self, answer: Answer, size: tuple[int, int]) -> Line:
+    def _line(self, model: Model, answer: Answer, size: tuple[int, int]) -> Line:
         """The keys that hold the answer about a picture of this width and height."""
         text = answer.text.removeprefix(" ")  # many models put one before their first word
         if cause := self._cut_short(answer):
             return {"error": f"the answer is incomplete: {cause}", "partial": text}
         line: Line = {"text": text, "finish_reason": answer.finish_reason}
-        if self.locates:
-            findings = read_findings(answer.text, size)
+        if self.query:
+            findings = plan_search(model, self.query, self.options).findings(answer, size)
             line |= {"width": size[0], "height": size[1], "objects": [finding.as_json() for finding in findings]}
             if findings.skipped:
                 line["skipped"] = findings.skipped
@@ -127,7 +133,9 @@ def or_error(name: str, answer: Callable[[], Line]) -> Line:
 def make_job(prompt: str | Sequence[str], task: str | None, system: str | None, dpi: float, options: Options) -> Job:
     """From the arguments of the public functions. With a task, `prompt` holds its phrases."""
     if task is not None:
-        prompt = task_prompt(task, prompt)
-    elif not isinstance(prompt, str):
+        # Results files of version 1 record a query as LocateAnything's sentence, so that names it for every model.
+        recorded = None, task_prompt(task, prompt)
+        return Job(recorded, check_options(options), system, query=check_query(task, prompt), dpi=dpi)
+    if not isinstance(prompt, str):
         raise RequestError("the prompt must be a string. Give one, or a locate task.")
-    return Job((None, prompt), check_options(options), system, locates=task is not None, dpi=dpi)
+    return Job((None, prompt), check_options(options), system, dpi=dpi)

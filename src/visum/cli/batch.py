@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import visum
-from visum.api.grounding import TASKS, task_prompt
 from visum.cli import flags, jobs
 from visum.cli.pictures import MEDIA_MARKER, RAW_MARKER
 from visum.cli.terminal import exit_on_interrupt, note
+from visum.grounding.query import TASKS
 
 if TYPE_CHECKING:
     from visum.batch.job import Job
@@ -73,7 +73,7 @@ def _execute(arguments: argparse.Namespace) -> int:
 
 
 def _job(arguments: argparse.Namespace) -> "Job":
-    from visum.batch.job import Job
+    from visum.batch.job import Job, make_job
     from visum.media.pages import DEFAULT_DPI
 
     prompt, system = flags.read_prompt(arguments)
@@ -85,8 +85,7 @@ def _job(arguments: argparse.Namespace) -> "Job":
     dpi = DEFAULT_DPI if arguments.dpi is None else arguments.dpi
     options = flags.generation_options(arguments)
     if prompt is None:
-        text = task_prompt(arguments.task or "detect", arguments.locate)
-        return Job((None, text), options, system, locates=True, dpi=dpi)
+        return make_job(arguments.locate, arguments.task or "detect", system, dpi, options)
 
     raw = RAW_MARKER in prompt
     if raw and system is not None:

@@ -6,11 +6,15 @@ import json
 import os
 from collections.abc import Collection
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import visum
-from visum.api.grounding import TASKS, Findings, task_prompt
 from visum.cli import flags
 from visum.cli.terminal import note
+from visum.grounding.query import TASKS, check_query
+
+if TYPE_CHECKING:
+    from visum.api.grounding import Findings
 
 _PICTURE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 _SKIPS_SHOWN, _SKIP_LENGTH = 5, 80
@@ -38,7 +42,7 @@ def execute(arguments: argparse.Namespace) -> None:
     from visum.cli.progress import stage_progress
     from visum.media.images import read_image
 
-    task_prompt(arguments.task, arguments.phrases)
+    check_query(arguments.task, arguments.phrases)
     image, *others = arguments.image
     if others:
         raise visum.RequestError(f"locate takes one --image, not {1 + len(others)}. Use `visum batch` for several.")
@@ -101,7 +105,7 @@ def _write(path: Path, content: bytes) -> None:
         raise visum.RequestError(f"{path} cannot be written ({error.strerror}). Name another file.") from None
 
 
-def _table(findings: Findings) -> str:
+def _table(findings: "Findings") -> str:
     """Whole pixels. The label comes last, where neither its length nor its script can shift a column."""
     row = "{:<5} {:>6} {:>6} {:>6} {:>6}  {}".format
     lines = [row("shape", "x1", "y1", "x2", "y2", "label")]
@@ -111,7 +115,7 @@ def _table(findings: Findings) -> str:
     return "\n".join(line.rstrip() for line in lines)
 
 
-def _report_losses(findings: Findings) -> None:
+def _report_losses(findings: "Findings") -> None:
     for part in findings.skipped[:_SKIPS_SHOWN]:
         note(f"skipped a part of the answer that is no whole box or point: {_printable(part[:_SKIP_LENGTH])}")
     if len(findings.skipped) > _SKIPS_SHOWN:

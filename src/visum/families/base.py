@@ -18,6 +18,7 @@ from visum.checkpoint.tensor_names import rename
 from visum.checkpoint.unread import check_unread_keys
 from visum.errors import ModelError
 from visum.grounding.box_tokens import BoxTokens
+from visum.grounding.convention import Convention
 from visum.preprocessing.plan import Preprocessing
 from visum.text.checkpoint_tokenizer import from_checkpoint
 from visum.text.gguf_tokenizer import from_gguf
@@ -47,6 +48,7 @@ class Family(ABC):
     own_template: ClassVar[str]  # for files that carry none
     template_names: ClassVar[tuple[str, ...]] = ()  # what llama.cpp's --chat-template calls the family's format
     typed_tokens: ClassVar[tuple[str, ...]] = ()  # control tokens that count in a user's text
+    grounding: ClassVar[Convention | None] = None  # how it writes boxes, if it does
     raw_prompt_has_bos: ClassVar[bool] = True  # if the tokenizer adds one at all
     top_p_first: ClassVar[bool] = False  # whether its reference applies top-p before top-k
     unrecorded: ClassVar[tuple[str, ...]] = ()  # what no GGUF file says, and so comes from the family
@@ -178,7 +180,7 @@ class Family(ABC):
     @cached_property
     def answer_tokens(self) -> frozenset[str]:
         """The control tokens that carry meaning, and so show in an answer's text."""
-        return frozenset()
+        return self.grounding.answer_tokens if self.grounding else frozenset()
 
     @cached_property
     def box_tokens(self) -> BoxTokens | None:

@@ -15,6 +15,7 @@ from visum.checkpoint.model_files import ModelFiles
 from visum.errors import ImageError
 from visum.families.base import Family, Vision
 from visum.grounding.box_tokens import BoxTokens
+from visum.grounding.locate_anything import LOCATE_ANYTHING
 from visum.media.resample import Size, resize_with_pillow
 from visum.ops.backend import HostBackend
 from visum.ops.tensor import Bytes
@@ -106,6 +107,7 @@ class LocateAnything(Family):
         "{% else %}{{ part.text }}{% endif %}{% endfor %}{{ '<|im_end|>\\n' }}{% endfor %}"
         "{{ '<|im_start|>assistant\\n' if add_generation_prompt }}"
     )
+    grounding = LOCATE_ANYTHING
     typed_tokens = ("</c>",)
     licence = (
         "NVIDIA License",

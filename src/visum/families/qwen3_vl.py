@@ -4,6 +4,7 @@ from visum.architectures.qwen3 import Qwen3VlText
 from visum.architectures.qwen3_vit import Qwen3Merger, Qwen3Vit
 from visum.checkpoint.model_files import ModelFiles
 from visum.families.base import Family, Vision
+from visum.grounding.qwen import QWEN3_VL
 from visum.preprocessing.smart_resize import SmartResize
 from visum.text.named_templates import CHATML
 
@@ -20,6 +21,7 @@ class Qwen3Vl(Family):
     image_marker, image_token = "<|vision_start|><|image_pad|><|vision_end|>", "<|image_pad|>"
     template_names = ("chatml",)
     own_template = CHATML
+    grounding = QWEN3_VL
     unrecorded = ("the tower's rope base is 10000, and the mergers' GELU is the exact kind",)
 
     @classmethod

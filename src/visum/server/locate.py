@@ -3,9 +3,11 @@
 from pydantic_core import to_json
 from starlette.responses import Response
 
-from visum.api.grounding import read_findings, task_prompt
+from visum.api.grounding import gives_no_boxes
+from visum.api.model import plan_search
 from visum.api.stream import Stream
 from visum.engine.results import Answer, Piece
+from visum.grounding.query import check_query
 from visum.media.images import ImageSource
 from visum.server import replies
 from visum.server.errors import Refusal, blaming
@@ -18,10 +20,12 @@ from visum.server.tickets import Ticket
 
 async def locate(service: Service, request: LocateRequest, ticket: Ticket) -> Response:
     if not service.model.locates:
-        raise Refusal(400, f"{service.name} is a {service.model.family} model and gives no boxes. Use LocateAnything.")
+        raise Refusal(400, gives_no_boxes(service.name, service.model.family))
     with blaming("phrases"):
-        prompt = task_prompt(request.task, request.phrases)
+        query = check_query(request.task, request.phrases)
     options = await service.options(request)
+    with blaming(None if query.task in service.model.locate_tasks else "task"):
+        search = plan_search(service.model, query, options)
     attachments = Attachments()
     image = attachments.add_image(request.image, "image")
     await attachments.gather(service.settings, ticket)
@@ -31,13 +35,13 @@ async def locate(service: Service, request: LocateRequest, ticket: Ticket) -> Re
         nonlocal width, height
         with attachments.decoded():
             height, width, _ = image.pixels[0].shape
-            parts: list[ImageSource] = [image.pixels[0], prompt]
-            return [service.open(parts, options, cached=request.cache_prompt is not False)]
+            parts: list[ImageSource] = [image.pixels[0], search.prompt]
+            return [service.open(parts, search.options, cached=request.cache_prompt is not False)]
 
     def describe(_choice: int, answer: Piece | Answer) -> bytes:
         if isinstance(answer, Piece):
             return b""
-        findings = read_findings(answer.text, (width, height))
+        findings = search.findings(answer, (width, height))
         located = {
             "objects": [finding.as_json() for finding in findings],
             "width": width,
