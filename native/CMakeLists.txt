@@ -19,7 +19,7 @@ if(CMAKE_CXX_SIMULATE_ID STREQUAL "MSVC")
 endif()
 
 set(SOURCES ceilings.cpp cpu_features.cpp executor.cpp experts.cpp flash_attention.cpp gemm.cpp methods.cpp
-            pack.cpp paged_attention.cpp pool.cpp recurrent.cpp resize.cpp rows.cpp)
+            pack.cpp paged_attention.cpp pool.cpp quantise.cpp recurrent.cpp resize.cpp rows.cpp)
 
 # Each instruction set gets a library of its own, so that the linker cannot share an inline function between two.
 function(add_kernels name)

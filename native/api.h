@@ -11,7 +11,7 @@
 
 namespace visum {
 
-constexpr int32_t ABI_VERSION = 3;  // raised with every change to this file or to a packed layout
+constexpr int32_t ABI_VERSION = 4;  // raised with every change to this file or to a packed layout
 
 enum Status : int32_t { DONE, PAUSED, OUT_OF_MEMORY, BAD_INDEX, UNSUPPORTED, SYSTEM_ERROR };
 enum Activation : int32_t { IDENTITY, GELU, GELU_TANH, QUICK_GELU, SIGMOID, SILU, TANH };
@@ -195,6 +195,19 @@ struct PackJob {
     int32_t type, rows, columns;
 };
 
+// A search for the blocks that lie nearest to some values: value = scale * sub_scale * level - minimum * sub_minimum.
+struct QuantiseJob {
+    const float* values;   // [blocks, block], all finite
+    const float* reaches;  // [tries, 2]: the levels on which to try a sub-block's least and greatest values. Without
+                           // a minimum, only the second counts, and is for the value of greatest magnitude
+    const int8_t* table;   // 16 rising levels, or null for the whole numbers from `lowest` to `highest`
+    uint8_t* levels;       // out: [blocks, block], numbered from the lowest
+    float* factors;        // out: [blocks, 2], the scale and the minimum, each exact as a half
+    int8_t* sub_factors;   // out: [blocks, 2, block / sub_block]
+    int32_t blocks, block, sub_block, tries, lowest, highest, lowest_sub, highest_sub, has_minimum;
+    float emphasis;  // a squared error counts 1 + emphasis * value^2 / (the sub-block's mean square) times
+};
+
 struct BadIndex {};     // thrown inside the library, never from a task
 struct Unsupported {};  // likewise
 
@@ -212,6 +225,7 @@ VISUM_API void visum_workspace_close(Workspace* workspace);
 // -1 for a type that the library lacks.
 VISUM_API int64_t visum_packed_bytes(const Engine* engine, int32_t type, int32_t rows, int32_t columns);
 VISUM_API Status visum_pack(Engine* engine, const PackJob* jobs, int32_t count);
+VISUM_API Status visum_quantise(Engine* engine, const QuantiseJob* job);
 // What one KV slot takes of each page.
 VISUM_API int64_t visum_kv_slot_bytes(const Engine* engine, int32_t heads, int32_t key_size, int32_t value_size);
 

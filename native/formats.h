@@ -123,18 +123,42 @@ struct Legacy
     }
 };
 
-struct IQ4_NL : Quantised<4, BYTE_BIAS, false, 32, 32, 18> {
+// IQ4_NL and IQ4_XS: four bits choose from levels that lie closer together near zero.
+template <int BLOCK, int BLOCK_BYTES>
+struct NonLinear : Quantised<4, BYTE_BIAS, false, 32, BLOCK, BLOCK_BYTES> {
     static constexpr int LARGEST = 255;
     static constexpr auto biased = [](int value) { return uint8_t(value + BYTE_BIAS); };
     static constexpr uint8_t TABLE[16] = {
         biased(-127), biased(-104), biased(-83), biased(-65), biased(-49), biased(-35), biased(-22), biased(-10),
         biased(1),    biased(13),   biased(25),  biased(38),  biased(53),  biased(69),  biased(89),  biased(113)};
 
-    static INLINE void read(const uint8_t* from, Block& block) { Legacy<4, false>::read(from, block); }
+    static INLINE void read(const uint8_t* from, Block& block) {
+        block.scale = load<uint16_t>(from);
+        NonLinear::template spread<4, 16, 0, BLOCK>(from + BLOCK_BYTES - BLOCK / 2, block.levels);
+        if constexpr (BLOCK > GROUP) {
+            uint8_t scales[8];
+            NonLinear::template spread<4, 1, 0, 8>(from + 4, scales);
+            NonLinear::template spread<2, 1, 4, 8>(from + 2, scales);
+            for (int i = 0; i < 8; i++) block.sub_scales[i] = int8_t(scales[i] - 32);
+        }
+    }
     static INLINE Ints levels(const uint8_t* group, int step, int output) {
-        return lookup(TABLE, Quantised::levels(group, step, output));
+        return lookup(TABLE, NonLinear::Quantised::levels(group, step, output));
     }
     static int level_value(uint8_t level) { return Q8_0::level_value(TABLE[level]); }
+};
+
+// In no file: what the lattice types (IQ1, IQ2 and IQ3_XXS) are widened to. Its levels count eighths.
+struct Q8_WIDE : Quantised<8, BYTE_BIAS, false, 16, 256, 274> {
+    static INLINE void read(const uint8_t* __restrict from, Block& block) {
+        block.scale = load<uint16_t>(from);
+        std::memcpy(block.sub_scales, from + 2, 16);
+        for (int i = 0; i < 256; i++) block.levels[i] = uint8_t(from[18 + i] + BYTE_BIAS);
+    }
+    static INLINE Floats factors(const uint8_t* header, int which, int sub_block, int output) {
+        return Quantised::factors(header, which, sub_block, output) * 0.125f;
+    }
+    static float level_value(uint8_t level) { return float(Q8_0::level_value(level)) * 0.125f; }
 };
 
 struct Q2_K : Quantised<2, 0, true, 16, 256, 84> {
@@ -201,8 +225,10 @@ auto with_format(int type, const Visit& visit) {
         case 12: return visit(SixBitScaled<4>{});
         case 13: return visit(SixBitScaled<5>{});
         case 14: return visit(Q6_K{});
-        case 20: return visit(IQ4_NL{});
+        case 20: return visit(NonLinear<32, 18>{});
+        case 23: return visit(NonLinear<256, 136>{});
         case 30: return visit(BF16{});
+        case 1000: return visit(Q8_WIDE{});
         default: throw Unsupported{};
     }
 }

@@ -17,7 +17,7 @@ LEVELS = [
     {"ops"},
     {"backends"},
     {"media", "checkpoint", "text"},
-    {"layers", "grounding"},
+    {"layers", "grounding", "quantising", "adapters"},
     {"architectures", "preprocessing"},
     {"families"},
     {"engine"},

@@ -147,7 +147,7 @@ def run_with_damaged_state(backend, case, damage):
 
 # Where a block keeps its float16 scale and minimum. Every other byte may have any value.
 HALVES_AT = {"Q4_1": (0, 2), "Q5_1": (0, 2), "Q2_K": (80, 82), "Q3_K": (108,), "Q4_K": (0, 2), "Q5_K": (0, 2)}
-HALVES_AT |= {"Q6_K": (208,), "Q8_0": (0,), "Q4_0": (0,), "Q5_0": (0,), "IQ4_NL": (0,)}
+HALVES_AT |= {"Q6_K": (208,), "Q8_0": (0,), "Q4_0": (0,), "Q5_0": (0,), "IQ4_NL": (0,), "IQ4_XS": (0,), "Q8_WIDE": (0,)}
 
 
 def normal(rng, *shape):

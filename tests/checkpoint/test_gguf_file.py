@@ -96,7 +96,7 @@ REFUSED = {
     "alignment must be": raw_gguf([entry(b"general.alignment", 4, bytes(4))]),
     "not a power of two": raw_gguf([entry(b"general.alignment", 0, b"\x18")]),
     "split.count must be": raw_gguf([entry(b"split.count", 8, string(b"2"))]),
-    "weight type IQ2_XS": raw_gguf(tensors=[tensor_entry(kind=17)]),
+    "weight type Q8_K": raw_gguf(tensors=[tensor_entry(kind=15)]),
     "weight type number 999": raw_gguf(tensors=[tensor_entry(kind=999)]),
     "5 dimensions": raw_gguf(tensors=[tensor_entry(dimensions=(1,) * 5)]),
     "whole Q8_0 blocks": raw_gguf(tensors=[tensor_entry(dimensions=(16, 2), kind=8)]),

@@ -2,9 +2,10 @@ import gguf
 import numpy as np
 import pytest
 
-from visum.ops.weight_types import WEIGHT_TYPES
+from visum.ops.weight_types import Q8_WIDE, WEIGHT_TYPES
 
-every_type = pytest.mark.parametrize("weight_type", WEIGHT_TYPES.values(), ids=lambda weight_type: weight_type.name)
+IN_FILES = [weight_type for weight_type in WEIGHT_TYPES.values() if weight_type != Q8_WIDE]
+every_type = pytest.mark.parametrize("weight_type", IN_FILES, ids=lambda weight_type: weight_type.name)
 
 
 @every_type

@@ -17,10 +17,11 @@ from visum.errors import ModelError, RequestError
 from visum.families.base import Family
 from visum.families.registry import FAMILY_KEY, FORMAT_KEY, FORMAT_VERSION, open_family
 from visum.ops.tensor import Tensor
-from visum.ops.weight_types import BF16, F16, F32, Q8_0, WeightType
+from visum.ops.weight_types import TYPE_NAMED
+from visum.quantising.mixes import MIXES, choose_types, mix_name
+from visum.quantising.search import Quantiser
 from visum.text.gguf_tokenizer import to_gguf
 
-OUTTYPES = {"f32": (F32, 0), "f16": (F16, 1), "bf16": (BF16, 32), "q8_0": (Q8_0, 7)}  # with general.file_type
 _VISION_PREFIXES = ("v.", "mm.")
 
 
@@ -31,50 +32,63 @@ def convert(
     mmproj: bool = False,
     progress: Callable[[int, int], None] | None = None,
     opening: Callable[[], AbstractContextManager[None]] = nullcontext,
+    *,
+    threads: int | None = None,
 ) -> Path:
     """Write the text file, or with `mmproj` the tower and projector. `progress` gets bytes done, and their total.
 
     `opening` surrounds the download, during which there is nothing to undo.
     """
-    if outtype.lower() not in OUTTYPES:
-        raise RequestError(f"cannot write {outtype}. Choose from {', '.join(OUTTYPES)}; llama-quantize makes others.")
-    weight_type, file_type = OUTTYPES[outtype.lower()]
+    outtype = mix_name(outtype)
     path = _destination(outfile, mmproj)
     with opening():
         checkpoint = open_model(model, progress=progress is not None)
     if not isinstance(checkpoint, Checkpoint):
         raise ModelError(f"{model} is GGUF already. Convert its checkpoint, or use llama-quantize on it.")
     if path.is_dir():
-        path = _destination(path / f"{'mmproj-' if mmproj else ''}{checkpoint.name}-{outtype.lower()}.gguf", mmproj)
+        path = _destination(path / f"{'mmproj-' if mmproj else ''}{checkpoint.name}-{outtype}.gguf", mmproj)
     family = open_family(checkpoint)
-    recording = family.record()
     warn_of_unknown_keys(family)
+    if family.licence:
+        warnings.warn(family.licence[1], stacklevel=2)
+    write_family(family, path, outtype, mmproj, progress, threads)
+    return path
+
+
+def write_family(
+    family: Family,
+    path: Path,
+    outtype: str,
+    mmproj: bool,
+    progress: Callable[[int, int], None] | None,
+    threads: int | None,
+) -> None:
+    """One file of the pair, for a family that was read from a checkpoint."""
+    assert isinstance(family.source, Checkpoint)
+    recording = family.record()
     tensors = {
         name: tensor for name, tensor in recording.weights.used.items() if name.startswith(_VISION_PREFIXES) == mmproj
     }
 
     metadata: dict[str, Any] = {
         "general.type": "mmproj" if mmproj else "model",
-        "general.name": checkpoint.name,
-        "general.file_type": file_type,
+        "general.name": family.source.name,
+        "general.file_type": MIXES[outtype].file_type,
         "general.quantization_version": 2,
         FORMAT_KEY: FORMAT_VERSION,
         FAMILY_KEY: family.name,
     }
     if family.licence:
         name, notice = family.licence
-        warnings.warn(notice, stacklevel=2)
         metadata |= {"general.license": "other", "general.license.name": name, "general.description": notice}
     entries = _vision_entries(family, tensors) if mmproj else _text_entries(family, tensors)
     metadata |= {key: value for key, value in entries.items() if not isinstance(value, Tensor)}
     tensors |= {name: value for name, value in entries.items() if isinstance(value, Tensor)}
     unquantised = "|".join(part.unquantised for part in family.parts)
-    typed = {
-        name: (t, F32 if re.fullmatch(unquantised, name) else _stored_type(t, weight_type))
-        for name, t in tensors.items()
-    }
-    write_gguf(path, "clip" if mmproj else family.decoder.architecture, metadata, typed, progress)
-    return path
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    types = choose_types(MIXES[outtype], shapes, unquantised, family.decoder.heads // family.decoder.kv_heads)
+    typed = {name: (tensor, TYPE_NAMED[types[name]]) for name, tensor in tensors.items()}
+    write_gguf(path, "clip" if mmproj else family.decoder.architecture, metadata, typed, progress, Quantiser(threads))
 
 
 def _destination(outfile: str | os.PathLike[str] | None, mmproj: bool) -> Path:
@@ -123,10 +137,3 @@ def _text_entries(family: Family, tensors: Mapping[str, Tensor]) -> dict[str, An
         | {"tokenizer.chat_template": family.template.source}
         | {f"visum.generation.{key}": value for key, value in kept.items()}
     )
-
-
-def _stored_type(tensor: Tensor, wanted: WeightType) -> WeightType:
-    """llama.cpp reads only matrices in other types than F32, and Q8_0 needs rows of whole blocks."""
-    if len(tensor.shape) != 2:
-        return F32
-    return F16 if tensor.shape[1] % wanted.block else wanted

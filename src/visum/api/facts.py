@@ -1,5 +1,6 @@
 """What a model's files hold and what would run them, found without reading a weight."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Mapping
@@ -52,6 +53,7 @@ def gather_facts(
         | {"vocabulary": used["token_embd.weight"].shape[0]},
         "preprocessing": {"method": type(family.preprocessing).__name__} | _settings(family.preprocessing),
         "weight_types": {"vision": _bytes_by_type(vision), "text": _bytes_by_type(text)},
+        "widened": _widened(used),
         "memory": {
             "weight_bytes": sum(tensor.nbytes for tensor in used.values()),
             "cache_bytes_per_token": state.values_per_token() * value_bytes,
@@ -80,6 +82,17 @@ def _bytes_by_type(tensors: Mapping[str, Tensor]) -> dict[str, int]:
     for tensor in tensors.values():
         sizes[tensor.type.name] += tensor.nbytes
     return dict(sizes.most_common())
+
+
+def _widened(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
+    """For each type that is run as another: that type, and the bytes before and after."""
+    widened: dict[str, dict[str, Any]] = {}
+    for tensor in tensors.values():
+        if stored := tensor.type.widened_from:
+            entry = widened.setdefault(stored.name, {"to": tensor.type.name, "file_bytes": 0, "bytes": 0})
+            entry["file_bytes"] += stored.size(math.prod(tensor.shape))
+            entry["bytes"] += tensor.nbytes
+    return widened
 
 
 def _assumed(family: Family) -> dict[str, Any]:

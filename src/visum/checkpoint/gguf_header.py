@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from visum.checkpoint.mapped_file import MappedFile, truncated
+from visum.checkpoint.widening import FILE_TYPES, widen
 from visum.errors import ModelError
 from visum.ops.tensor import Tensor
-from visum.ops.weight_types import WEIGHT_TYPES, WeightType
+from visum.ops.weight_types import WeightType
 
 MAGIC = b"GGUF"
 MAX_HEADER_BYTES = 128 << 20  # the largest vocabularies take about 15 MB
@@ -56,8 +57,8 @@ class HeaderReader:
                 raise self._damaged(f"the tensor {name[:80]!r} appears twice")
             if offset % alignment or offset < end:
                 raise self._damaged(f"the tensor {name[:80]!r} is misaligned or overlaps another")
-            tensors[name] = self._file.tensor(weight_type, shape, start + offset)
-            end = offset + tensors[name].nbytes
+            stored = self._file.tensor(weight_type, shape, start + offset)
+            tensors[name], end = widen(stored), offset + stored.nbytes
         return tensors
 
     def _check_format(self) -> None:
@@ -82,12 +83,12 @@ class HeaderReader:
             raise self._damaged(f"the tensor {name[:80]!r} has {dimensions} dimensions")
         shape = tuple(reversed(self._scalars("Q", dimensions))) or (1,)
         code, offset = self._integer("I"), self._integer("Q")
-        if code not in WEIGHT_TYPES:
+        if code not in FILE_TYPES:
             raise ModelError(
                 f"{self._file.path}: the tensor {name[:80]!r} has the unsupported weight type {_type_name(code)}. "
-                f"Use a file made of {', '.join(known.name for known in WEIGHT_TYPES.values())}, such as a Q4_K_M one."
+                "Use a file of another type, such as Q4_K_M."
             )
-        weight_type = WEIGHT_TYPES[code]
+        weight_type = FILE_TYPES[code]
         if 0 in shape or shape[-1] % weight_type.block:
             raise self._damaged(f"the shape {shape} of {name[:80]!r} does not fill whole {weight_type.name} blocks")
         return name, weight_type, shape, offset

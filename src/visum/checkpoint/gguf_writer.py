@@ -14,15 +14,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from visum.errors import ModelError
-from visum.ops.tensor import Tensor
-from visum.ops.weight_types import F16, Q8_0, WeightType
+from visum.ops.tensor import Floats, Tensor
+from visum.ops.weight_types import BF16, F32, Q8_0, WeightType
 
 _SLICE_VALUES = 1 << 20
 _ABANDONED_SECONDS = 3600  # a running conversion writes many times a second
 _F16_LIMIT = 65520.0  # the smallest value that rounds to infinity
-_LIMITS = {F16: _F16_LIMIT, Q8_0: _F16_LIMIT * 127}  # a Q8_0 block's scale is an F16
+_LIMITS = {Q8_0: _F16_LIMIT * 127}  # a block's scale is an F16. In other types a minimum may be too
 
 Tensors = Mapping[str, tuple[Tensor, WeightType]]
+Encoder = Callable[[Floats, WeightType], NDArray[Any]]
+
+
+def round_to(values: Floats, kind: WeightType) -> NDArray[Any]:
+    """For the types that need no search."""
+    return gguf.quantize(values, gguf.GGMLQuantizationType(kind.code))
 
 
 def write_gguf(
@@ -31,6 +37,7 @@ def write_gguf(
     metadata: Mapping[str, Any],
     tensors: Tensors,
     progress: Callable[[int, int], None] | None = None,
+    encode: Encoder = round_to,
 ) -> None:
     """Store each tensor as the type beside it. `progress` gets the bytes of weights written, and their total.
 
@@ -49,7 +56,7 @@ def write_gguf(
                 done = 0
                 for name, (tensor, target) in tensors.items():
                     writer.write_padding(file, file.tell())
-                    for piece in _converted(path, name, tensor, target):
+                    for piece in _converted(path, name, tensor, target, encode):
                         done += file.write(piece.tobytes())
                         tensor.release()
                         if progress:
@@ -127,7 +134,7 @@ def _write_header(writer: gguf.GGUFWriter, path: Path) -> None:
         writer.close()
 
 
-def _converted(path: Path, name: str, tensor: Tensor, target: WeightType) -> Iterator[NDArray[Any]]:
+def _converted(path: Path, name: str, tensor: Tensor, target: WeightType, encode: Encoder) -> Iterator[NDArray[Any]]:
     step = max(1, _SLICE_VALUES // math.prod(tensor.shape[1:])) if len(tensor.shape) > 1 else tensor.shape[0]
     for start in range(0, tensor.shape[0], step):
         rows = slice(start, start + step)
@@ -135,6 +142,6 @@ def _converted(path: Path, name: str, tensor: Tensor, target: WeightType) -> Ite
             yield tensor.stored(rows)
             continue
         values = tensor.to_float(rows)
-        if target in _LIMITS and not (peak := float(np.abs(values).max())) < _LIMITS[target]:
+        if target not in (F32, BF16) and not (peak := float(np.abs(values).max())) < _LIMITS.get(target, _F16_LIMIT):
             raise ModelError(f"{path}: {name} holds {peak:g}, which overflows {target.name}. Choose BF16 or F32.")
-        yield gguf.quantize(values, gguf.GGMLQuantizationType(target.code))
+        yield encode(values, target)

@@ -8,6 +8,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from visum.cli.terminal import exit_on_interrupt
+from visum.quantising.mixes import ALIASES, MIXES
+
+
+def _threads(text: str) -> int:
+    if not (text.isdecimal() and 1 <= int(text) <= 1024):
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 to 1024, not {text!r}")
+    return int(text)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -15,10 +22,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--outtype",
         type=str.lower,
-        choices=["f32", "f16", "bf16", "q8_0"],
+        choices=[*MIXES, *ALIASES],
+        metavar="TYPE",
         default="f16",
-        help="how matrices are stored (default: f16); llama-quantize makes other types",
+        help=f"how matrices are stored: {', '.join(MIXES)} (default: f16)",
     )
+    parser.add_argument("-t", "--threads", type=_threads, metavar="N", help="default: the CPUs that the process may use")
     parser.add_argument("--outfile", metavar="FILE", help="a file or a folder (default: [mmproj-]NAME-TYPE.gguf here)")
     parser.add_argument(
         "--mmproj", action="store_true", help="write the vision tower and projector, not the text model"
@@ -48,7 +57,8 @@ def execute(arguments: argparse.Namespace) -> None:
                     yield
                 writing.enter_context(_unwind_on_termination())
 
-            path = convert(arguments.model, arguments.outtype, arguments.outfile, arguments.mmproj, progress, opening)
+            wanted = arguments.model, arguments.outtype, arguments.outfile, arguments.mmproj
+            path = convert(*wanted, progress, opening, threads=arguments.threads)
     finally:
         if bar.live.is_started:
             bar.stop()

@@ -10,7 +10,7 @@ from typing import Any
 
 from visum.errors import BackendError
 
-ABI_VERSION = 3
+ABI_VERSION = 4
 DONE, PAUSED, OUT_OF_MEMORY, BAD_INDEX, UNSUPPORTED = range(5)
 ACTIVATIONS = (None, "gelu", "gelu_tanh", "quick_gelu", "sigmoid", "silu", "tanh")
 ADD, MULTIPLY, SCALE, CLAMP, ACTIVATE = range(5)  # of Elementwise
@@ -182,6 +182,14 @@ class PackJob(ctypes.Structure):
     _fields_ = (*_fields(c_void_p, "source packed"), *_fields(c_int32, "type rows columns"))
 
 
+class QuantiseJob(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "values reaches table levels factors sub_factors"),
+        *_fields(c_int32, "blocks block sub_block tries lowest highest lowest_sub highest_sub has_minimum"),
+        ("emphasis", c_float),
+    )
+
+
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "visum_instruction_sets": (c_char_p,),
     "visum_has_weight_type": (c_int32, c_int32),
@@ -191,6 +199,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "visum_workspace_close": (None, c_void_p),
     "visum_packed_bytes": (c_int64, c_void_p, c_int32, c_int32, c_int32),
     "visum_pack": (c_int32, c_void_p, c_void_p, c_int32),
+    "visum_quantise": (c_int32, c_void_p, c_void_p),
     "visum_kv_slot_bytes": (c_int64, c_void_p, c_int32, c_int32, c_int32),
     "visum_run": (c_int32, c_void_p, c_void_p, c_void_p, c_void_p, c_double),
     "visum_resample": (c_int32, c_void_p, *[c_int32] * 3, c_void_p, c_void_p, *[c_int32] * 3, c_void_p),

@@ -1,0 +1,1 @@
+"""Choosing and making the quantised types of a GGUF file."""
