@@ -62,8 +62,8 @@ def test_an_unknown_projector_is_refused_from_the_headers(hub):
 
 
 def test_an_unsupported_weight_type_is_refused_from_the_header(hub, tmp_path):
-    (hub.folder / "m.gguf").write_bytes(raw_gguf(tensors=[tensor_entry(dimensions=(256,), kind=16)]))
-    with pytest.raises(ModelError, match="unsupported weight type IQ2_XXS"):
+    (hub.folder / "m.gguf").write_bytes(raw_gguf(tensors=[tensor_entry(dimensions=(256,), kind=15)]))
+    with pytest.raises(ModelError, match="unsupported weight type Q8_K"):
         visum.load("hf:user/Tiny", save_projector(tmp_path / "own"))
     assert hub.fetched == []
 

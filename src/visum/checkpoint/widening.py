@@ -1,4 +1,4 @@
-"""The rarer GGUF types. Each is rewritten, as it is read, in a type that every back end has and that holds its values."""
+"""The rarer GGUF types. Each is rewritten, as it is read, in a type that back ends have and that holds its values."""
 
 import functools
 import math

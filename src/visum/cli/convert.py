@@ -27,7 +27,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default="f16",
         help=f"how matrices are stored: {', '.join(MIXES)} (default: f16)",
     )
-    parser.add_argument("-t", "--threads", type=_threads, metavar="N", help="default: the CPUs that the process may use")
+    parser.add_argument(
+        "-t", "--threads", type=_threads, metavar="N", help="default: the CPUs that the process may use"
+    )
     parser.add_argument("--outfile", metavar="FILE", help="a file or a folder (default: [mmproj-]NAME-TYPE.gguf here)")
     parser.add_argument(
         "--mmproj", action="store_true", help="write the vision tower and projector, not the text model"

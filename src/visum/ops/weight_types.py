@@ -103,7 +103,7 @@ F32 = WeightType("F32", 0, 1, 4, lambda b: b.view(np.float32))
 F16 = WeightType("F16", 1, 1, 2, lambda b: half_at(b, 0))
 BF16 = WeightType("BF16", 30, 1, 2, lambda b: (b.view(np.uint16).astype(np.uint32) << 16).view(np.float32))
 Q8_0 = WeightType("Q8_0", 8, 32, 34, lambda b: half_at(b, 0) * b[:, 2:].view(np.int8).astype(np.float32))
-# visum's own, and in no file: a half, 16 sub-scales and 256 levels that count eighths. It holds the lattice types exactly.
+# In no file: a half, 16 sub-scales and 256 levels that count eighths. It holds IQ1, IQ2 and IQ3_XXS.
 Q8_WIDE = WeightType("Q8_WIDE", 1000, 256, 274, _q8_wide)
 
 WEIGHT_TYPES = {

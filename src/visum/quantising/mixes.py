@@ -104,9 +104,7 @@ def mix_name(name: object) -> str:
     return ALIASES.get(spelled, spelled)
 
 
-def choose_types(
-    mix: Mix, shapes: Mapping[str, tuple[int, ...]], unquantised: str, sharing: int = 1
-) -> dict[str, str]:
+def choose_types(mix: Mix, shapes: Mapping[str, tuple[int, ...]], unquantised: str, sharing: int = 1) -> dict[str, str]:
     """`unquantised` matches names that must stay F32. `sharing` query heads use each key head."""
     layer_of = {name: int(found[1]) for name in shapes if (found := _LAYER.match(name))}
     layers = max(layer_of.values(), default=0) + 1

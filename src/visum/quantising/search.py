@@ -15,7 +15,7 @@ from visum.ops.tensor import Bytes, Floats
 from visum.ops.weight_types import IQ4_LEVELS, WeightType
 
 # Large weights matter more to the answer than their squared error says, and plain least squares would clip them.
-_EMPHASIS = 0.25
+_EMPHASIS = 0.5
 
 
 @dataclass(frozen=True)
