@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 
 import visum
+from visum.api.model import runners
 from visum.backends.cpu.executable import CpuExecutable
 from visum.bench.processes import own_peak_mb, run_timed
-from visum.bench.stages import FILLER, QUESTION, runners
+from visum.bench.stages import FILLER, QUESTION
 from visum.bench.work import Profile
 
 
@@ -32,7 +33,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         executable.profiler = Profile(executable)
         profiles.append(executable.profiler)
     answer = model.ask(FILLER * times if arguments.what == "prompt" else QUESTION, pictures, max_tokens=1)
-    operations = sum((Counter(profile.total(0).operations) for profile in profiles), Counter())
+    operations = sum((profile.total(0).operations for profile in profiles), Counter())
     return {
         "operations": operations,
         "Gop": operations.total() / 1e9,

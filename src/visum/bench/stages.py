@@ -5,13 +5,12 @@ from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager
 from typing import Any
 
-from visum.api.model import Model
+from visum.api.model import Model, runners
 from visum.backends.cpu import abi
 from visum.backends.cpu.executable import CpuExecutable
 from visum.bench.work import Profile
 from visum.engine.box_decoding import with_block
 from visum.engine.decoder_runner import DecoderRunner
-from visum.engine.encoder_runner import EncoderRunner
 from visum.engine.frames import BLOCK
 from visum.errors import RequestError
 from visum.ops.backend import complete
@@ -22,10 +21,6 @@ QUESTION = "What does the text say?"
 FILLER = "1, 2, 3, 4, " * 20  # about 256 tokens
 DECODED_TOKENS = 128
 _DEPTH = 256
-
-
-def runners(model: Model) -> tuple[EncoderRunner, DecoderRunner]:
-    return model._encoder, model._decoder
 
 
 def measure(model: Model, picture: Bytes, rounds: int, image_max_tokens: int | None) -> dict[str, Any]:

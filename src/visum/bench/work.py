@@ -1,7 +1,7 @@
 """How much arithmetic and how many bytes each op needs, and a profile of where the time went."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +11,18 @@ from numpy.typing import NDArray
 
 from visum.backends.cpu.executable import CpuExecutable
 from visum.ops.backend import Call
-from visum.ops.program import Attention, CachedAttention, Linear, Op, Program, Value
+from visum.ops.program import (
+    Attention,
+    CachedAttention,
+    DeltaNet,
+    Experts,
+    HeadLinear,
+    Linear,
+    Op,
+    Program,
+    Route,
+    Value,
+)
 from visum.ops.state import StateLayout
 from visum.ops.tensor import Tensor
 
@@ -19,14 +30,13 @@ from visum.ops.tensor import Tensor
 @dataclass
 class Cost:
     seconds: float = 0.0
-    operations: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # by number format
-    bytes: float = 0.0  # of weights and cache
+    operations: Counter[str] = field(default_factory=Counter)  # by number format
+    bytes: float = 0.0  # of weights, KV cache and recurrent state
 
     def add(self, other: "Cost") -> None:
         self.seconds += other.seconds
         self.bytes += other.bytes
-        for number_format, count in other.operations.items():
-            self.operations[number_format] += count
+        self.operations += other.operations
 
     def rates(self, ceilings: Mapping[str, float]) -> dict[str, float | str]:
         """Whichever of arithmetic and memory would take longer at the ceilings bounds the work."""
@@ -64,13 +74,24 @@ class Run:
         return self.call.inputs[name].astype(np.int64)
 
     def products(self, weights: Iterable[Tensor], rows: int, share: float = 1) -> Cost:
-        """Of each row with some matrices, or with that share of their rows."""
+        """Of each row with some matrices, or with a share of their experts, which are taken to be equally likely."""
         cost = Cost()
         for weight in weights if rows else ():
             number_format = "float32" if self.exact else "int16" if weight.type.block == 1 else "int8"
-            cost.operations[number_format] += 2 * rows * share * math.prod(weight.shape)
-            cost.bytes += weight.nbytes * min(rows * share, 1)
+            cost.operations[number_format] += round(2 * rows * share * math.prod(weight.shape))
+            cost.bytes += weight.nbytes * (1 - (1 - share) ** rows)
         return cost
+
+
+def _route(op: Route, run: Run) -> Cost:
+    rows, size = run.rows(op.out), math.prod(op.weight.shape)
+    return Cost(operations=Counter(float32=2 * rows * size), bytes=4 * size if rows else 0)
+
+
+def _delta_net(op: DeltaNet, run: Run) -> Cost:
+    """Each row decays the state, reads it twice and adds to it."""
+    size = math.prod(op.slot.shape)
+    return Cost(operations=Counter(float32=7 * run.rows(op.out) * size), bytes=4 * size * len(run.call.spans))
 
 
 def _attention(op: Attention, run: Run) -> Cost:
@@ -93,6 +114,12 @@ def _cached_attention(op: CachedAttention, run: Run) -> Cost:
 # A multiplication and an addition count as two operations. The other ops' work is slight, and only their time shows.
 _COSTS: dict[type[Op], Callable[[Any, Run], Cost]] = {
     Linear: lambda op, run: run.products(op.weights, run.rows(op.out)),
+    HeadLinear: lambda op, run: run.products([op.weight], run.rows(op.out)),
+    Experts: lambda op, run: run.products(
+        [op.gate, op.up, op.down], run.rows(op.out), op.routes.width // 2 / op.gate.shape[0]
+    ),
+    Route: _route,
+    DeltaNet: _delta_net,
     Attention: _attention,
     CachedAttention: _cached_attention,
 }

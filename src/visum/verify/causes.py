@@ -117,7 +117,7 @@ class Evidence:
         if not wrong[~shrunk].any():
             return (
                 f"the {table[1]}x{table[0]} position table is wrong where it is reduced, "
-                "so one side resizes it without antialiasing"
+                f"so one side resizes it without antialiasing{', or aligns its corners otherwise' * bool(shrunk.all())}"
             )
         return "the position table is resized with another filter or corner alignment"
 

@@ -97,4 +97,6 @@ class TransformersSide:
             yield
         except (OSError, ValueError, TypeError, LookupError, RuntimeError, ImportError, TemplateError) as error:
             reason = str(error).strip().partition("\n")[0]
+            if isinstance(error, ImportError):
+                remedy = "Install visum with its verify extra: pip install '.[verify]'"
             raise ModelError(f"{self._folder}: transformers cannot {action} ({reason}). {remedy}") from error
