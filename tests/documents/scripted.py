@@ -49,7 +49,7 @@ class Script:
 
     def stream(self, prompt, system=None, **options):
         page = prompt[0].shape[1] // 2 - 200
-        return _Stream(lambda: self._answer(page, prompt[1:], options))
+        return ScriptedStream(lambda: self._answer(page, prompt[1:], options))
 
     def _answer(self, page, prompt, options):
         with self._lock:
@@ -65,7 +65,7 @@ class Script:
         return [page for page, *_ in self.asked]
 
 
-class _Stream:
+class ScriptedStream:
     def __init__(self, result):
         self.result = result
 

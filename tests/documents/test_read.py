@@ -181,7 +181,7 @@ def test_a_page_that_cannot_be_drawn_is_named_and_the_others_are_read(script, ca
     [
         (["gone.pdf"], "no such file"),
         (["notes.html"], "not in a format"),
-        (["a.pdf", "--recipe", "best"], "Choose from granite-docling, plain"),
+        (["a.pdf", "--recipe", "best"], "Choose from granite-docling, "),
         (["a.pdf", "--pages", "5"], "has no page 5"),
         (["a.pdf", "--dpi", "0"], "dpi is 0"),
         (["a.pdf", "-j", "{}"], "takes no schema"),

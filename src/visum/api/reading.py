@@ -5,16 +5,19 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from visum.api.layouts import LayoutSource, Turns, function_layout, open_layout
 from visum.api.runner import READERS, Runner
 from visum.documents.inputs import Inputs, Item, choose_pages
 from visum.documents.pages import Document, Page
-from visum.documents.reader import LazyPrompt, PageReader
-from visum.documents.recipes import choose_recipe, named_recipe
+from visum.documents.reader import PageReader
+from visum.documents.recipes import choose_recipe, docling_layout, named_recipe
+from visum.documents.regions import RegionRecipe
+from visum.documents.sheet import LazyPrompt
 from visum.engine.options import Options, check_options
 from visum.engine.results import Answer
 from visum.errors import ContextError, Error, RequestError
@@ -35,6 +38,8 @@ class Reading:
     recipe: str | None = None
     dpi: float | None = None
     options: Options = field(default_factory=Options)
+    layout: "LayoutSource | None" = None
+    layout_load: Mapping[str, Any] = field(default_factory=dict)  # arguments of `visum.load` for a layout model
 
     def __post_init__(self) -> None:
         if self.recipe is not None:
@@ -45,19 +50,27 @@ class Reading:
             if self.options.get(name) not in (None, False):
                 raise RequestError(f"a recipe sets the form of a page's answer, so reading takes no {name} option.")
 
-    def check(self, model: "Model") -> None:
-        """Raise, once, what would otherwise fail every page."""
+    def begin(self, model: "Model") -> "Callable[[Runner], PageReader]":
+        """Raise, once, what would otherwise fail every page, and load the layout model if the recipe needs one."""
         recipe = choose_recipe(model, self.recipe)
         recipe.check()
         with suppress(ContextError):  # a page of another shape may need fewer tokens
             model.stream([np.zeros((64, 64, 3), np.uint8)], **(recipe.options | self.options)).close()
+        by_regions = isinstance(recipe, RegionRecipe)
+        if self.layout is not None and not by_regions:
+            raise RequestError(f"the {recipe.name} recipe reads whole pages, and takes no layout. Leave it out.")
+        source, turns = open_layout(self.layout, model, self.layout_load) if by_regions else None, Turns()
 
-    def reader(self, model: "Model", runner: Runner) -> PageReader:
-        def ask(prompt: LazyPrompt, system: str | None, options: Options) -> Answer:
-            return runner.answer(lambda: model.stream(prompt(), system=system, **options))
+        def reader(runner: Runner) -> PageReader:
+            def ask(asked: "Model", prompt: LazyPrompt, system: str | None, options: Options) -> Answer:
+                with turns.of(asked):
+                    return runner.answer(lambda: asked.stream(prompt(), system=system, **options))
 
-        recipe = choose_recipe(model, self.recipe)
-        return PageReader(recipe, self.dpi or PreferredDpi(recipe.dpi), self.options, ask, runner.reading)
+            layout = source and (function_layout(source) if callable(source) else docling_layout(partial(ask, source)))
+            dpi = self.dpi or PreferredDpi(recipe.dpi)
+            return PageReader(recipe, dpi, self.options, partial(ask, model), runner.reading, layout)
+
+        return reader
 
 
 def read(
@@ -68,12 +81,12 @@ def read(
     recipe: str | None,
     progress: Callable[[Page], None] | None,
     options: Mapping[str, Any],
+    layout: "LayoutSource | None" = None,
 ) -> Document:
-    reading = Reading(recipe, dpi, check_options(options))
+    reading = Reading(recipe, dpi, check_options(options), layout)
     name, items = display_name(source, None), _items(source, pages)
-    reading.check(model)
     runner = Runner()
-    reader = reading.reader(model, runner)
+    reader = reading.begin(model)(runner)
     in_memory = not isinstance(source, str | os.PathLike)
     open_document = lru_cache(READERS)(lambda item_path, file: media.Document(source if in_memory else item_path, file))
 

@@ -31,7 +31,7 @@ class PageJob(Protocol):
         """All that decides its answers, apart from the model."""
 
     def check(self, model: Model) -> None:
-        """Raise, once, what would otherwise fail every item."""
+        """Raise, once, what would otherwise fail every item. It is called before any item, where the model is."""
 
     def answer_page(self, model: Model, runner: Runner, open_document: Callable[[], Document], page: int) -> Line: ...
 

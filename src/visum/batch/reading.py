@@ -24,16 +24,23 @@ from visum.errors import RequestError
 from visum.media.pages import Document
 
 
-@dataclass(frozen=True)
-class ReadJob(Reading):
+@dataclass
+class ReadJob:
+    reading: Reading
+    layout_fingerprint: str | None = None
+
     def settings(self) -> dict[str, Any]:
         # Recipes, and what a line holds of a page, may change from one release to the next.
-        return {"reader": visum.__version__, "recipe": self.recipe, "dpi": self.dpi, **self.options}
+        chosen = {"recipe": self.reading.recipe, "dpi": self.reading.dpi, "layout": self.layout_fingerprint}
+        return {"reader": visum.__version__, **chosen, **self.reading.options}
+
+    def check(self, model: Model) -> None:
+        self._reader = self.reading.begin(model)
 
     def answer_page(self, model: Model, runner: Runner, open_document: Callable[[], Document], page: int) -> Line:
-        reader = self.reader(model, runner)
+        reader = self._reader(runner)
         read = reader.read(open_document, page)
-        return read.as_json() | {"written": read._written, "dpi": reader.dpi, "dpi_given": self.dpi is not None}
+        return read.as_json() | {"written": read._written, "dpi": reader.dpi, "dpi_given": self.reading.dpi is not None}
 
 
 @contextmanager

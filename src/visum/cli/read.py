@@ -41,6 +41,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flags(parser, default=DEFAULT_MODEL)
     parser.set_defaults(model=None)  # argparse would pass a default through -hf's converter
     parser.add_argument("--recipe", metavar="NAME", help="how a fine-tune reads a page (default: by what the model is)")
+    layout = "the DocTags model that finds the blocks for a recipe that reads regions (default: granite-docling)"
+    parser.add_argument("--layout", metavar="MODEL", help=layout)
     jobs.add_scale_flags(parser)
     flags.add_generation_flags(parser)
 
@@ -56,6 +58,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _execute(arguments: argparse.Namespace) -> int:
+    from visum.api.reading import Reading
     from visum.batch.document_files import DocumentFiles, check_review, form_of, write_review
     from visum.batch.reading import Finished, ReadJob, cache_folder, open_journal
     from visum.batch.resume import Listing, Remaining
@@ -70,7 +73,12 @@ def _execute(arguments: argparse.Namespace) -> int:
         check_review(arguments.review, output)
     # The default model's recipe is named so that a missing extra is found before the download.
     recipe = arguments.recipe or ("granite-docling" if load["model"] == DEFAULT_MODEL else None)
-    job = ReadJob(recipe, arguments.dpi, flags.generation_options(arguments))
+    options = flags.generation_options(arguments)
+    layout = arguments.layout and (
+        os.path.realpath(arguments.layout) if os.path.lexists(arguments.layout) else arguments.layout
+    )
+    shared = {name: load[name] for name in ("threads", "precision", "backend", "device", "parallel")}
+    job = ReadJob(Reading(recipe, arguments.dpi, options, layout, shared | {"progress": os.isatty(2)}))
     if not (listing := Listing(inputs)):
         raise visum.RequestError(jobs.NO_INPUT)
     unopened = 0
@@ -81,6 +89,8 @@ def _execute(arguments: argparse.Namespace) -> int:
         return 1
     files = output and DocumentFiles(output, form, (items[0] for items in _documents(listing) if items[0].page))
 
+    if layout:
+        job.layout_fingerprint = jobs.identify(job, load | {"model": layout, "mmproj": None})["model"]
     settings = jobs.identify(job, load)
     if files:
         journal = open_journal(files.state, [settings, output and form_of(output) and output.stem], note, keep=True)

@@ -1,12 +1,14 @@
 """The parts of a page, which every recipe gives and every form of output is written from."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 Box: TypeAlias = tuple[int, int, int, int]  # left, top, right, bottom
 
-FURNITURE = ("page_header", "page_footer")  # in the blocks, and in no form of the text
+FURNITURE = ("page_header", "page_footer", "watermark")  # in the blocks, and in no form of the text
+_ITEM_MARK = re.compile(r"(?:[-*\u00b7\u2022\u2023\u2043\u2219\u25a0-\u25ff\uf0a7\uf0b7]|(?P<number>[0-9]{1,3})\.)\s+")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,21 @@ class Block:
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
         cells = tuple(Cell(**cell) for cell in fields.get("cells", ()))
         return cls(**{**fields, "box": fields["box"] and tuple(fields["box"]), "cells": cells})
+
+
+class Content(NamedTuple):
+    """What a recipe makes of a page."""
+
+    blocks: list[Block]
+    parsed: bool = True  # whether the blocks hold all that the model wrote
+    markdown: str | None = None  # with a NO_FIGURE line for each picture; by default it is written from the blocks
+
+
+def list_item(text: str, box: Box | None, marker: str) -> Block:
+    """A model copies the page's own bullet or number, which then takes the place of `marker`."""
+    mark = _ITEM_MARK.match(text)
+    number = mark and mark["number"]
+    return Block("list_item", text[mark.end() if mark else 0 :], box, marker=f"{number}." if number else marker or "-")
 
 
 def table_block(cells: tuple[Cell, ...], box: Box | None = None) -> Block:

@@ -7,12 +7,11 @@ from typing import Any
 
 from PIL import Image
 
-from visum.documents.blocks import Block, Box, Cell, table_block
+from visum.documents.blocks import Block, Box, Cell, list_item, table_block
 
 _GRID = 500  # a place is given in this many steps across the page, and as many down
 _PLACES = re.compile(r"<loc_(\d{1,9})>" * 4)
 _NUMBERED_TAG = re.compile(r"</?(?:(?:loc|key|value|link|section_header_level)_\d+|_[^<>]+_)>")
-_ITEM_MARK = re.compile(r"(?:[-*\u00b7\u2022\u2023\u2043\u2219\u25a0-\u25ff\uf0a7\uf0b7]|(?P<number>[0-9]{1,3})\.)\s+")
 _LESS_THAN = "\ufdd0"  # a noncharacter, which stands in for a "<" of the text while docling-core looks for tags
 _CONTAINERS = {"otsl": "<nl>", "ordered_list": "</list_item>", "unordered_list": "</list_item>"}  # and what ends a row
 
@@ -23,6 +22,7 @@ def read_doctags(answer: str, size: tuple[int, int]) -> tuple[list[Block], bool]
 
     tags = re.sub(r"<[^<>]{0,60}>|<", _hide_unless_tag, answer.partition("</doctag>")[0])
     written = _letters(re.sub(r"<[^<>]*>", "", tags))
+    tags = re.sub(r"<(?:fcel|ched|rhed|srow)>\s*(?=<)", "<ecel>", tags)  # or the next tag is taken for the cell's text
     tags = _close_last_container(_PLACES.sub(_proper_box, tags))
     # docling-core gives the places of list items only if it has a picture, and in that picture's pixels.
     pages = DocTagsDocument.from_doctags_and_image_pairs([tags], [Image.new("L", (_GRID, _GRID))])
@@ -112,9 +112,7 @@ def _blocks(item: Any, size: tuple[int, int]) -> Iterator[Block]:
     elif kind in ("title", "section_header"):
         yield Block("heading", text, box, level=1 if kind == "title" else min(item.level + 1, 6))
     elif kind == "list_item":
-        mark = _ITEM_MARK.match(text)  # the page's own bullet or number, which the model copies
-        number = mark and mark["number"]
-        yield Block(kind, text[mark.end() if mark else 0 :], box, marker=f"{number}." if number else item.marker or "-")
+        yield list_item(text, box, item.marker)
     else:
         yield Block(kind, text, box)
 

@@ -65,5 +65,6 @@ def _table(cells: tuple[Cell, ...]) -> str:
     for cell in cells:
         tag = "td" if cell.row else "th"
         spans = "".join(f' {name}="{n}"' for name, n in (("rowspan", cell.rows), ("colspan", cell.columns)) if n > 1)
-        rows[cell.row] += f"<{tag}{spans}>{escape(cell.text, quote=False)}</{tag}>"
+        text = "<br>".join(escape(cell.text, quote=False).splitlines())  # in Markdown, an empty line would end the HTML
+        rows[cell.row] += f"<{tag}{spans}>{text}</{tag}>"
     return "\n".join(["<table>", *(f"<tr>{row}</tr>" for row in rows), "</table>"])

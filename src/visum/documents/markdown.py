@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from visum.documents.blocks import FURNITURE, Block, Cell, grid, table_block
+from visum.documents.html import block_html
 
 if TYPE_CHECKING:
+    from markdown_it.rules_inline import StateInline
     from markdown_it.tree import SyntaxTreeNode
 
 NO_FIGURE = "<!-- image -->"  # as Docling marks a figure that has no file
@@ -22,7 +24,7 @@ _INLINE_MATH = re.compile(r"(\$[^\s$](?:[^$\n]{0,500}[^\s$])?\$(?![0-9]))")
 _CHECKBOXES = {"checkbox_selected": "- [x] ", "checkbox_unselected": "- [ ] "}
 
 
-def write_markdown(blocks: Sequence[Block], figures: Mapping[int, str] = {}) -> str:
+def write_markdown(blocks: Sequence[Block], figures: Mapping[int, str] = {}, *, spans_as_html: bool = False) -> str:
     """`figures` holds the path of a picture's file under the index of its block."""
     parts: list[str] = []
     in_list = False
@@ -30,9 +32,17 @@ def write_markdown(blocks: Sequence[Block], figures: Mapping[int, str] = {}) -> 
         if block.kind in FURNITURE or not (block.text or block.kind == "picture"):
             continue
         is_item = block.kind in ("list_item", *_CHECKBOXES)
-        parts += ["\n" if in_list and is_item else "\n\n", _block(block, figures.get(index))]
+        as_html = spans_as_html and any(cell.rows * cell.columns > 1 for cell in block.cells)
+        text = block_html(block) if as_html else _block(block, figures.get(index))
+        parts += ["\n" if in_list and is_item else "\n\n", text]
         in_list = is_item
     return "".join(parts[1:])
+
+
+def link_figures(markdown: str, blocks: Sequence[Block], figures: Mapping[int, str]) -> str:
+    """Puts each picture's link in the place of its NO_FIGURE line."""
+    links = (_block(block, figures.get(index)) for index, block in enumerate(blocks) if block.kind == "picture")
+    return re.sub(rf"(^```.*?^```)|^{NO_FIGURE}$", lambda m: m[1] or next(links, m[0]), markdown, flags=re.S | re.M)
 
 
 def _block(block: Block, figure: str | None) -> str:
@@ -83,7 +93,16 @@ def read_markdown(markdown: str) -> list[Block]:
     from markdown_it.tree import SyntaxTreeNode
 
     parser = MarkdownIt("commonmark", {"html": False}).enable("table")
+    parser.inline.ruler.before("escape", "formula", _take_formula)
     return list(_blocks_under(SyntaxTreeNode(parser.parse(markdown))))
+
+
+def _take_formula(state: "StateInline", silent: bool) -> bool:
+    """Its backslashes, stars and underscores are LaTeX's, not Markdown's."""
+    if formula := _INLINE_MATH.match(state.src, state.pos, state.posMax):
+        state.pending += "" if silent else formula[0]
+        state.pos = formula.end()
+    return bool(formula)
 
 
 def _blocks_under(parent: "SyntaxTreeNode", lists: int = 0) -> Iterator[Block]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from visum.documents.blocks import FURNITURE, Block
 from visum.documents.html import CHECKBOXES, END, start_html, write_html
-from visum.documents.markdown import write_markdown
+from visum.documents.markdown import link_figures, write_markdown
 from visum.engine.results import Answer
 
 _JOINED = ("prompt_ids", "output_ids", "logprobs")
@@ -25,7 +25,7 @@ class Page:
     problem: str | None = None
     attempts: int = 0  # none for a blank page
     answers: list[Answer] = field(default_factory=list, repr=False)  # of the attempt that was kept
-    _written: str | None = field(default=None, repr=False)  # the Markdown, if the model wrote that itself
+    _written: str | None = field(default=None, repr=False)  # the Markdown, if the recipe gave its own
 
     @property
     def markdown(self) -> str:
@@ -100,7 +100,11 @@ def warning(page: Page) -> str:
 def page_markdown(page: Page, figures: Mapping[int, str] = {}) -> str:
     """`figures` holds the path of a picture's file under the index of its block."""
     mark = page.problem and f"> {write_markdown([Block('text', ' '.join(warning(page).split()))])}"
-    body = write_markdown(page.blocks, figures) if page._written is None else page._written
+    body = (
+        write_markdown(page.blocks, figures)
+        if page._written is None
+        else link_figures(page._written, page.blocks, figures)
+    )
     return "\n\n".join(filter(None, (mark, body)))
 
 

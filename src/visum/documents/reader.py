@@ -1,35 +1,21 @@
 """Reading one page by a recipe: trying, judging and trying again."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from visum.documents.blocks import Content
 from visum.documents.checks import is_blank, missing_share, without_repeats
 from visum.documents.pages import Page
-from visum.documents.recipes import Content, Recipe
+from visum.documents.recipe import Recipe
+from visum.documents.sheet import Ask, Layout, Sheet
 from visum.engine.options import Options
 from visum.engine.results import Answer
 from visum.media.pages import Document
 from visum.media.pixels import Pixels
 
-LazyPrompt: TypeAlias = Callable[[], Sequence[str | Pixels]]
-Ask: TypeAlias = Callable[[LazyPrompt, str | None, Options], Answer]  # with a system message
-
 _MOST_MISSING = 0.25  # of the text layer. Good readings of dense pages miss a few per cent
-
-
-@dataclass
-class _Sheet:
-    size: tuple[int, int]
-    draw: Callable[[], Pixels]
-    _ask: Ask
-    _options: Options
-    answers: list[Answer] = field(default_factory=list)
-
-    def ask(self, prompt: LazyPrompt, system: str | None = None) -> Answer:
-        self.answers.append(answer := self._ask(prompt, system, self._options))
-        return answer
 
 
 class _Attempt(NamedTuple):
@@ -46,6 +32,7 @@ class PageReader:
     options: Options  # the user's, which take the place of the recipe's
     ask: Ask
     drawing: AbstractContextManager[object]  # held while a page's pixels are in memory
+    layout: Layout | None = None
 
     def read(self, open_document: Callable[[], Document], number: int) -> Page:
         """The page is drawn anew for each request, so that no pixels wait in memory for the model."""
@@ -63,13 +50,18 @@ class PageReader:
             return Page(name, number, size)
 
         attempts: list[_Attempt] = []
-        for index, change in enumerate((Options(), *self.recipe.retries)):
+        sound: dict[Hashable, Answer] = {}
+        for index, retry in enumerate((Options(), *self.recipe.retries)):
+            # With a seed, a resumed job is the uninterrupted one.
+            change = retry | Options(seed=(self.options.get("seed") or 0) + index)
             options = self.recipe.options | self.options | change
-            options["seed"] = (options.get("seed") or 0) + index  # so that a resumed job is the uninterrupted one
-            sheet = _Sheet(size, draw, self.ask, options)
-            attempts.append(_judge(self.recipe.read(sheet), sheet.answers, text_layer))
+            sheet = Sheet(size, draw, self.drawing, self.ask, options, change, self.layout, sound)
+            attempts.append(_judge(self.recipe.read(sheet), list(sheet.answers.values()), text_layer))
             if not attempts[-1].problem:
                 break
+            # Where some requests did not end by themselves, only those are made again.
+            ended = {key: answer for key, answer in sheet.answers.items() if answer.finish_reason == "stop"}
+            sound = ended if len(ended) < len(sheet.answers) else {}
         content, answers, problem, _ = min(attempts, key=lambda attempt: attempt.badness)
         return Page(name, number, size, content.blocks, problem, len(attempts), answers, content.markdown)
 
@@ -91,4 +83,6 @@ def _judge(content: Content, answers: list[Answer], text_layer: str) -> _Attempt
         problem = "the model found nothing, and the page is not blank."
     # Sampling makes mistakes of its own, so a later attempt must be clearly better than an earlier one.
     badness = (bool(problem), not blocks, round(missing, 1), endings != {"stop"})
-    return _Attempt(content._replace(blocks=blocks), answers, problem, badness)
+    if len(blocks) < len(content.blocks):
+        content = Content(blocks, content.parsed)  # the recipe's own Markdown has the repeats
+    return _Attempt(content, answers, problem, badness)
