@@ -58,7 +58,7 @@ def _execute(arguments: argparse.Namespace) -> int:
             raise visum.RequestError("--csv and --coco name the same file. Give each its own.")
         if not (listing := Listing(inputs)):
             raise visum.RequestError(jobs.NO_INPUT)
-        remaining, settings = Remaining(listing, results), jobs.identify(job, load)
+        remaining, settings = Remaining(listing, results), jobs.identify(arguments.ray, job, load)
         results.check_settings(settings)
         lines = jobs.start(arguments.ray, load, settings, job, remaining)
         remaining.begin(settings)

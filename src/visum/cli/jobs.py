@@ -63,12 +63,20 @@ def find_inputs(
     return inputs
 
 
-def identify(job: "PageJob", load: dict[str, Any]) -> dict[str, Any]:
+def identify(address: str | None, job: "PageJob", load: dict[str, Any]) -> dict[str, Any]:
     """All that decides the job's answers. It may download the model, and does not load it."""
+    from visum.api.memory import MemoryCheck
     from visum.api.sources import open_model
+    from visum.backends import open_backends
     from visum.batch.identity import job_settings
 
-    return job_settings(job, open_model(load["model"], load["mmproj"], progress=os.isatty(2)), load)
+    def check_fit(*model: Any) -> None:
+        if address in (None, "local"):  # a cluster's nodes have memory of their own
+            backends = open_backends(load["backend"], load["precision"], load["threads"], load["device"])
+            MemoryCheck(load["model"], backends).check(*model)
+
+    source = open_model(load["model"], load["mmproj"], progress=os.isatty(2), check_fit=check_fit)
+    return job_settings(job, source, load)
 
 
 def start(
