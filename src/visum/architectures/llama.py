@@ -67,6 +67,9 @@ class Mistral(Llama):
 
     kv_heads: int = kv_heads_key(8)
     context: int = context_key(131072)
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
     window: int | None = key(_mistral_window, _gguf_window, write=lambda mistral: {_WINDOW_KEY: mistral.window})
 
 

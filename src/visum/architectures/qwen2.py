@@ -19,6 +19,7 @@ def no_window(reading: Reading) -> None:
 class Qwen2(Llama):
     architecture = "qwen2"
     model_types: ClassVar[tuple[str, ...]] = ("qwen2",)
+    inert_keys = f"{Llama.inert_keys}|attention_bias"  # the reference never reads it
 
     kv_heads: int = kv_heads_key(32)
     context: int = context_key(32768)

@@ -82,7 +82,8 @@ class Tower(KeyTable, ABC):
     def __post_init__(self) -> None:
         if self.width % self.heads:
             raise ModelError(f"a vision width of {self.width} cannot be split into {self.heads} heads.")
-        if len(self.mean) != 3 or len(self.std) != 3 or 0 in self.std:
+        huge = any(abs(value) > 1e30 for value in self.mean + self.std)  # pixels are normalised in float32
+        if len(self.mean) != 3 or len(self.std) != 3 or 0 in self.std or huge:
             raise ModelError(f"the pixel mean {self.mean} and deviation {self.std} must be three usable numbers each.")
 
     @classmethod

@@ -23,6 +23,8 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("mrope_section", "rope.dimension_sections", "rope_scaling", "rope_parameters"), ()),
     **dict.fromkeys(("attention_multiplier", "attention.scale", "query_pre_attn_scalar", "no_rope_layers"), ()),
     **dict.fromkeys(("deepstack_visual_indexes", "pruned_heads"), ([], {})),
+    "rope.scaling.yarn_truncate": (True,),
+    "rope.scaling.yarn_ext_factor": (1,),
     "attention.causal": (True,),
     "is_causal": (True,),
     "num_channels": (3,),

@@ -123,6 +123,7 @@ class Request:
             raise ModelError("the model computed values that are not numbers. Its weights are probably damaged.")
         if self._chunk_end < self.prompt_length:
             self._settle(snapshot=True, lasting=self._chunk_end == self._branch_point)
+            self.report_prefill(0)  # a quick step never pauses to report
             return
         self.passes += 1
         finished = False

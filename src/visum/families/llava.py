@@ -36,7 +36,8 @@ class Llava(Family):
     decoders: ClassVar[tuple[type[Decoder], ...]] = (Llama, Mistral, Qwen2)
     tensor_names = Siglip.tensor_names | {"image_newline": NEWLINE}
     tensor_names |= {"multi_modal_projector.linear_1": "mm.0", "multi_modal_projector.linear_2": "mm.2"}
-    inert_keys = "image_grid_pinpoints|aspect_ratio_setting|image_crop_resolution|image_aspect_ratio|mm_projector_type"
+    inert_keys = "image_grid_pinpoints|aspect_ratio_setting|image_(crop|split)_resolution|image_aspect_ratio"
+    inert_keys += "|mm_(projector|patch_merge)_type"  # the second matters only with tiles, and is then read
     end_token = "</s>"
     template_names: ClassVar[tuple[str, ...]] = ("vicuna",)
     own_template = VICUNA

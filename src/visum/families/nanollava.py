@@ -22,9 +22,8 @@ class NanoLlava(Llava):
     model_types = ("llava-qwen2",)
     decoders = (Qwen2,)
     tensor_names = Siglip.tensor_names | {"mm_projector.0": "mm.0", "mm_projector.2": "mm.2"}
-    inert_keys = (
-        "mm_(hidden_size|vision_tower|projector_lr)|(un)?(freeze|tune)_.*|tokenizer_.*|use_mm_proj|language_model"
-    )
+    inert_keys = f"{Llava.inert_keys}|mm_(hidden_size|vision_tower|projector_lr)|(un)?(freeze|tune)_.*"
+    inert_keys += "|tokenizer_.*|use_mm_proj|language_model"
     end_token = "<|im_end|>"
     template_names = ("chatml",)
     own_template = (
