@@ -1,7 +1,9 @@
 """A family from another package: the code of docs/adding-a-model.md, installed as a distribution."""
 
+import inspect
 import re
 import sys
+import textwrap
 import tomllib
 from pathlib import Path
 
@@ -9,9 +11,11 @@ import pytest
 import tiny
 from tiny.variants import assert_matches, load
 
+from visum.architectures.gemma3 import Gemma3Text
 from visum.errors import ModelError
 
-PAGE = (Path(__file__).parents[2] / "docs" / "adding-a-model.md").read_text(encoding="utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "adding-a-model.md").read_text(encoding="utf-8")
 
 
 def blocks(language):
@@ -50,3 +54,10 @@ def test_a_broken_package_is_named_and_leaves_other_models_alone(source, install
     with pytest.raises(ModelError, match="visum_deepseek:DeepseekVl"):
         load(tiny.checkpoint("deepseek-vl"))
     assert load(tiny.checkpoint("smolvlm")).family == "SmolVLM"
+
+
+def test_the_architecture_page_quotes_the_source():
+    page = (DOCS / "architecture.md").read_text(encoding="utf-8")
+    quotes = re.findall(r"```py\n(.*?)```", page, re.DOTALL)
+    assert len(quotes) == 2
+    assert all(textwrap.indent(quote, "    ") in inspect.getsource(Gemma3Text) for quote in quotes)
