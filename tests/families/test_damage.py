@@ -14,7 +14,8 @@ from visum.errors import ContextError, ImageError, ModelError
 from visum.families.registry import open_family
 from visum.preprocessing.plan import plan_within
 
-ODD_VALUES = [None, 0, -1, 1, 3, 10**9, 10**30, 1e308, 0.5, True, "x", [], [0], [[1], [2, 3]], {}, {"a": 1}]
+JUNK = ["x", [[1], [2, 3]], {"a": 1}]  # in the place of a number
+ODD_VALUES = [None, 0, -1, 1, 3, 10**9, 10**30, 1e308, 0.5, True, [], [0], {}, *JUNK]
 
 
 @pytest.mark.parametrize(
@@ -76,9 +77,21 @@ def places(values):
             yield from places(value)
 
 
-@pytest.mark.parametrize("name", tiny.NAMES)
-@pytest.mark.parametrize("gguf", [False, True])
-def test_any_value_of_any_setting_is_taken_or_refused(name, gguf):
+def outcome(source, sound):
+    """Whether the files are "refused", or describe the `sound` model, or another, which must then record and plan."""
+    try:
+        described = open_family(source)
+        if described.parts == sound.parts:
+            return "same"
+        described.record()
+        plan_within(described.preprocessing, (1500, 700), None)
+    except ModelError:
+        return "refused"
+    return "other"
+
+
+@pytest.mark.parametrize(("name", "gguf"), [(n, False) for n in tiny.NAMES] + [(n, True) for n in tiny.GGUF_NAMES])
+def test_a_setting_that_counts_refuses_junk_and_no_value_is_a_fault(name, gguf):
     if gguf:
         source = open_model(*tiny.gguf_pair(name))
         files = [source.text.metadata, source.mmproj.metadata]
@@ -87,55 +100,65 @@ def test_any_value_of_any_setting_is_taken_or_refused(name, gguf):
         files = [source.settings(f"{file}config.json") for file in ("", "preprocessor_", "processor_")]
     for settings in files:
         settings.values = dict(settings.values)
-    faults, refusals = [], 0
+    sound, counting = open_family(source), set()
     for values, key in [place for settings in files for place in places(settings.values)]:
-        kept = values[key]
+        kept, outcomes = values[key], {}
         for values[key] in ODD_VALUES:
             try:
-                described = open_family(source)
-                described.record()
-                plan_within(described.preprocessing, (1500, 700), None)
-            except ModelError:
-                refusals += 1
+                outcomes[repr(values[key])] = outcome(source, sound)
             except Exception as fault:
-                faults.append((key, values[key], repr(fault)))
+                pytest.fail(f"{key} = {values[key]!r} gives {fault!r}")
         values[key] = kept
-    assert not faults
-    assert refusals > 100
+        if type(kept) in (int, float) and set(outcomes.values()) != {"same"}:
+            counting.add(key.rpartition(".")[2])
+            assert [outcomes[repr(junk)] for junk in JUNK] == ["refused"] * len(JUNK), key
+    assert counting >= ({"embedding_length", "block_count"} if gguf else {"hidden_size", "num_hidden_layers"})
 
 
 @pytest.mark.parametrize("name", tiny.NAMES)
 def test_a_changed_number_that_loads_also_runs(name, tmp_path):
+    """Of the changes that give another model, five must get as far as an answer."""
     folder, generator = copy(name, tmp_path), random.Random(0)
-    for _ in range(20):
-        file = generator.choice([path for path in sorted(folder.glob("*config.json")) if "tokenizer" not in path.name])
-        original = file.read_text(encoding="utf-8")
-        content = json.loads(original)
-        numbers = [(values, key) for values, key in places(content) if type(values[key]) in (int, float)]
-        for values, key in generator.sample(numbers, min(1, len(numbers))):
-            values[key] = generator.choice([1, 2, values[key] + 1, values[key] * 2, 10**12])
-        file.write_text(json.dumps(content), encoding="utf-8")
-        with contextlib.suppress(ModelError, ContextError, ImageError):
-            answer = load(folder).ask("Hi", [tiny.picture(40, 30)], max_tokens=1)
-            assert -20 < answer.logprobs[0] <= 0
-        file.write_text(original, encoding="utf-8")
+    paths = [path for path in sorted(folder.glob("*config.json")) if "tokenizer" not in path.name]
+    contents = {path: json.loads(path.read_text(encoding="utf-8")) for path in paths}
+    changes = [
+        (path, values, key, changed)
+        for path, content in contents.items()
+        for values, key in places(content)
+        if type(values[key]) in (int, float)
+        for changed in (1, 2, values[key] + 1, values[key] * 2, 10**12)
+    ]
+    sound, logprobs = open_family(open_model(folder)), []
+    for path, values, key, changed in generator.sample(changes, len(changes)):
+        kept, values[key] = values[key], changed
+        path.write_text(json.dumps(contents[path]), encoding="utf-8")
+        if outcome(open_model(folder), sound) == "other":
+            with contextlib.suppress(ContextError, ImageError):
+                logprobs += load(folder).ask("Hi", [tiny.picture(40, 30)], max_tokens=1).logprobs
+        values[key] = kept
+        path.write_text(json.dumps(contents[path]), encoding="utf-8")
+        if len(logprobs) == 5:
+            break
+    assert len(logprobs) == 5
+    assert all(-20 < logprob <= 0 for logprob in logprobs)
 
 
 @pytest.mark.parametrize("name", tiny.NAMES)
 def test_every_missing_or_misshapen_tensor_is_refused(name):
     source = open_model(tiny.checkpoint(name))
     tensors = source.tensors
-    used = set(open_family(source).record().weights.used)
-    refused = set()
-    for key, tensor in list(tensors.items()):
-        for damaged in (None, tensor.reshape(1, *tensor.shape, 1)):
-            source.tensors = {n: t for n, t in (tensors | {key: damaged}).items() if t}
-            try:
-                open_family(source).record()
-            except ModelError:
-                refused.add((key, damaged is None))
-    optional = name == "locate-anything"  # its stored head is a copy of the embedding table
-    assert len(refused) == 2 * len(used) - optional
+
+    def used(changes):
+        source.tensors = {key: tensor for key, tensor in (tensors | changes).items() if tensor}
+        with contextlib.suppress(ModelError):
+            return set(open_family(source).record().weights.used)
+
+    whole = used({})
+    for key, tensor in tensors.items():
+        without = used({key: None})
+        if without != whole:  # or else the reference, too, leaves it unused
+            assert without in (None, whole - {"output.weight"}), key  # a tied head may be stored as well
+            assert used({key: tensor.reshape(1, *tensor.shape, 1)}) is None, key
 
 
 def test_weights_that_are_not_numbers(tmp_path):

@@ -1,6 +1,7 @@
 """Every family against its reference's answers."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -8,7 +9,6 @@ import tiny
 from safetensors.numpy import load_file
 from tiny.variants import EXACT, ask, assert_matches, copy, edit_tensors, load
 
-import visum
 from visum.checkpoint.gguf_file import GgufFile
 
 every_family = pytest.mark.parametrize("name", tiny.NAMES)
@@ -51,10 +51,13 @@ def test_f32_gguf(name):
 def test_narrower_gguf(name, outtype, tolerance):
     """Rounded weights may choose another token, so the reference's first token is looked up among the likeliest."""
     pair = tiny.gguf_pair(name, outtype)
-    for file, prefix in zip(pair, ("blk.", "mm."), strict=True):
-        tensors = [tensor for key, tensor in GgufFile(file).tensors.items() if key.startswith(prefix)]
-        assert max(tensors, key=lambda tensor: np.prod(tensor.shape)).type.name == outtype.upper()
     model = load(*pair)
+    unquantised = "|".join(part.unquantised for part in model._family.parts)
+    for file, prefixes in zip(pair, ("blk.", ("v.blk.", "mm.")), strict=True):
+        tensors = GgufFile(file).tensors
+        names = [key for key in tensors if key.startswith(prefixes) and not re.fullmatch(unquantised, key)]
+        matrices = [tensors[key] for key in names if tensors[key].shape[-1] % 32 == 0]  # Q8_0's block
+        assert max(matrices, key=lambda tensor: np.prod(tensor.shape)).type.name == outtype.upper()
     for case in short_cases(name):
         (piece,) = model.stream(case.prompt, max_tokens=1, top_logprobs=5, decode="slow")
         logprobs = {token.id: token.logprob for token in piece.alternatives}
@@ -87,13 +90,3 @@ def test_a_16_bit_checkpoint_equals_its_values_in_float32(name, kind, tmp_path):
     expected, answer = ask(load(wide), case), ask(load(narrow), case)
     assert answer.output_ids == expected.output_ids
     assert answer.logprobs == pytest.approx(expected.logprobs, abs=EXACT)
-
-
-@pytest.mark.real_weights
-def test_real_smolvlm_reads_a_receipt(request):
-    model = visum.load("HuggingFaceTB/SmolVLM-256M-Instruct")
-    receipt = request.config.rootpath / "examples" / "receipt.png"
-    answer = model.ask("What is the total?", receipt, max_tokens=24, image_max_tokens=320)
-    assert "9.80" in answer.text
-    # transformers 5.27 drops tokenizer.json's digit split, and so has 198, 198 for the two line breaks.
-    assert model.ask("a\n\n1. b", raw=True, max_tokens=1).prompt_ids == [81, 1116, 33, 30, 278]

@@ -87,8 +87,9 @@ def stored(name: str) -> list[dict]:
 
 
 def prompt_of(parts: list) -> list:
-    """In the stored answers a picture is its width, height and seed."""
-    return [part if isinstance(part, str) else picture(*part) for part in parts]
+    """In the stored answers a picture is its width, height and seed, or a `file` in this folder."""
+    files = [Path(__file__).parent / part["file"] if isinstance(part, dict) else part for part in parts]
+    return [picture(*part) if isinstance(part, list) else part for part in files]
 
 
 def cases(name: str) -> list[Case]:

@@ -8,6 +8,7 @@ import json
 import random
 import string
 import sys
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -87,7 +88,18 @@ def smolvlm_views():
         yield {"size": size, "long_side": long_side, "split": split, "grid": grid, "views": views}
 
 
-OTHERS = {"resampling": resampling, "smolvlm-views": smolvlm_views}
+def real_smolvlm():
+    """The published weights. The picture is one view, and its question has many fair answers, so that errors show."""
+    reference = references.Transformers("HuggingFaceTB/SmolVLM-256M-Instruct")
+    reference.processor.image_processor.size = {"longest_edge": 512}
+    prompts = {"picture": [{"file": "../../examples/receipt.png"}, "Describe this image."]}
+    prompts["text-only"] = ["Name three rivers in Europe."]
+    for name, parts in prompts.items():
+        pictured = [np.array(Image.open(p).convert("RGB")) if isinstance(p, Path) else p for p in tiny.prompt_of(parts)]
+        yield with_runs({"name": name, "prompt": parts} | reference.answer(pictured, 20))
+
+
+OTHERS = {"smolvlm-256m": real_smolvlm, "resampling": resampling, "smolvlm-views": smolvlm_views}
 
 
 def answers(name):
