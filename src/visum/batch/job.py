@@ -88,7 +88,7 @@ class Job:
     def _start(self, model: Model, pixels: Pixels) -> Stream:
         if self.query:
             search = plan_search(model, self.query, self.options)
-            return model.stream([pixels, search.prompt], **search.options)
+            return model.stream(search.prompt, [pixels], **search.options)
         parts = [pixels if part is None else part for part in self.prompt]
         return model.stream(parts, system=self.system, raw=self.raw, **self.options)
 
