@@ -147,6 +147,11 @@ def test_other_families_refuse_by_name(load, name):
     for mode in MODES[1:]:
         with pytest.raises(visum.RequestError, match=f"{other.family} has no {mode} decoding"):
             other.ask("Hi", decode=mode)
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "lfm2-vl", "llava-1.5", "nanollava", "granite-vision", "gemma-3"])
+def test_families_with_no_convention_for_boxes_refuse_by_name(load, name):
+    other = load(tiny.checkpoint(name))
     assert not other.locates
     with pytest.raises(visum.RequestError, match=f"{other.family} model and gives no boxes"):
         other.locate(tiny.picture(8, 8), "cat")
