@@ -16,7 +16,7 @@ from PIL import Image
 import visum
 from visum.media import images, pages
 
-ENDLESS = "-p", "Hi", "-l", "70+1000", "-n", "1000000", "-c", "1000000"
+ENDLESS = "-p", "Hi", "-l", "70+1000", "-n", "1000000", "-c", "8192"
 
 
 def same(printed, answer):

@@ -19,7 +19,9 @@ class Conversation:
     A turn joins `messages` once its answer has been read to the end. One that fails or is stopped leaves no trace.
     """
 
-    def __init__(self, start: Callable[..., Stream], system: str | None, as_message: Callable[[str], Message]) -> None:
+    def __init__(
+        self, start: Callable[..., Stream], system: str | None, as_message: Callable[[str, str], Message]
+    ) -> None:
         self._start, self._system, self._as_message = start, system, as_message
         self.clear()
 
@@ -45,8 +47,8 @@ class Conversation:
         turn = Message("user", [*map(_kept, as_list(images)), *parts])
         messages = self.messages  # not the list that a later `clear` begins
 
-        def remember(text: str) -> None:
-            messages.extend([turn, self._as_message(text)])
+        def remember(text: str, reasoning: str) -> None:
+            messages.extend([turn, self._as_message(text, reasoning)])
 
         return self._start([*messages, turn], (), self._system, False, progress, options, self._caches, remember)
 

@@ -15,12 +15,13 @@ from visum.engine.caches import Caches
 from visum.engine.decoder_runner import DecoderRunner
 from visum.engine.encoder_runner import EncoderRunner
 from visum.engine.engine_thread import EngineThread
-from visum.engine.messages import Images, Message, Prompt, as_list, render, spaces_answers
+from visum.engine.messages import Images, Message, Prompt, as_list, spaces_answers
 from visum.engine.options import Options, check_options, with_sampling_defaults
 from visum.engine.prompt import PreparedPrompt, prepare
 from visum.engine.request import Request
 from visum.engine.results import Answer
 from visum.engine.scheduler import Scheduler
+from visum.engine.thinking import render_thinking
 from visum.engine.writer import Writer
 from visum.errors import RequestError
 from visum.families.base import Family
@@ -107,14 +108,14 @@ class Model:
         """Begin a conversation of several turns."""
         return Conversation(self._start, system, self.as_message)
 
-    def as_message(self, answer: str) -> Message:
+    def as_message(self, answer: str, reasoning: str = "") -> Message:
         """An answer's text as a turn of a later prompt, which then spells it as the model did.
 
         What the template writes around it is left out: a space before it, and the end token that `special` shows.
         """
         for token in self._family.end_tokens:
             answer = answer.removesuffix(self._family.tokenizer.piece_of(token) or "")
-        return Message("assistant", answer.removeprefix(" ") if self._spaces_answers else answer)
+        return Message("assistant", answer.removeprefix(" ") if self._spaces_answers else answer, reasoning)
 
     def locate(
         self,
@@ -187,15 +188,18 @@ class Model:
         progress: Progress | None,
         given: Mapping[str, Any],
         caches: Caches,
-        finished: Callable[[str], None] = lambda text: None,
+        finished: Callable[[str, str], None] = lambda text, reasoning: None,
     ) -> Stream:
         started, family, vocabulary = time.perf_counter(), self._family, self._decoder.vocabulary
         options = with_sampling_defaults(check_options(given), family.generation)
         mode = choose_mode(family, options)
         caches = caches if options.get("cache_prompt", True) else Caches(0)
+        parts, thinking = render_thinking(
+            family, self._template, prompt, images, system, raw, self._default_system, options
+        )
         prepared = prepare(
             family,
-            render(family, self._template, prompt, images, system, raw, self._default_system),
+            parts,
             add_bos=family.tokenizer.adds_bos and (family.raw_prompt_has_bos or not raw),
             budget=options.get("image_max_tokens"),
             context=self.context,
@@ -206,7 +210,7 @@ class Model:
         if "image_max_tokens" not in options:
             self._warn_of_long_encoding(prepared)
         prompt_ids = [family.placeholder if token == IMAGE_ROW else token for token in prepared.ids]
-        writer = Writer(family, options, prompt_ids, self.context - len(prompt_ids), vocabulary)
+        writer = Writer(family, options, prompt_ids, self.context - len(prompt_ids), vocabulary, thinking)
         request = Request(prepared, writer, start_strategy(mode, writer, family.box_tokens), caches)
         seconds = {"load": self._load_seconds, "preprocess": time.perf_counter() - started}
 
@@ -223,8 +227,9 @@ class Model:
                 forward_passes=request.passes,
                 backend=dict(self.backend),
                 timings={f"{stage}_ms": round(1000 * s, 3) for stage, s in (seconds | request.seconds()).items()},
+                reasoning="".join(writer.thoughts),
             )
-            finished(writer.message_text())
+            finished(writer.message_text(), answer.reasoning)
             return answer
 
         return Stream(self._engine, request, progress, summarise)

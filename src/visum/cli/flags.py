@@ -64,6 +64,11 @@ def add_generation_flags(parser: argparse.ArgumentParser) -> None:
     add("--decode", choices=["slow", "fast", "hybrid", "verified"], help=modes)
     _add_text_flag(add, ["-j", "--json-schema"], ["-jf", "--json-schema-file"], "SCHEMA", "answer in JSON that fits")
     _add_text_flag(add, ["--grammar"], ["--grammar-file"], "GRAMMAR", "answer within a GBNF or Lark grammar")
+    think = "whether the model reasons before it answers (default: as its chat template says)"
+    add("--think", "-rea", "--reasoning", type=_switch, metavar="on|off", help=think)
+    effort = "none is --think off; any other is on, and goes to the chat template"
+    add("--reasoning-effort", metavar="LEVEL", help=effort)
+    add("--chat-template-kwargs", action="append", metavar="JSON", help="an object of the chat template's variables")
 
     add = parser.add_argument_group("sampling", "Greedy, unless these or the checkpoint say otherwise.").add_argument
     add("--temp", "--temperature", dest="temperature", type=_floor_at_zero(float), metavar="X", help="0 is greedy")
@@ -99,7 +104,7 @@ def read_prompt(arguments: argparse.Namespace) -> tuple[str | None, str | None]:
 
 def generation_options(arguments: argparse.Namespace) -> "visum.Options":
     """The options that the user set, checked."""
-    from visum.engine.options import Options, check_options
+    from visum.engine.options import Options, check_options, with_effort
 
     given = {name: getattr(arguments, name, None) for name in Options.__annotations__}
     given["grammar"] = _text(given["grammar"])
@@ -111,7 +116,9 @@ def generation_options(arguments: argparse.Namespace) -> "visum.Options":
         given["logit_bias"] = dict(given["logit_bias"])
     if given["seed"] == _RANDOM_SEED:
         given["seed"] = None
-    options = check_options(given)
+    typed = getattr(arguments, "chat_template_kwargs", None) or ()
+    given["template_arguments"] = {name: value for text in typed for name, value in _variables(text).items()}
+    options = with_effort(check_options(given), getattr(arguments, "reasoning_effort", None))
     if options.keys() & {"schema", "grammar"}:
         from visum.engine.constraints import compile_grammar
 
@@ -170,6 +177,25 @@ def _schema(given: str | Path) -> Any:
     if not isinstance(schema, dict):
         raise visum.RequestError(f'{name} is not a JSON object. Write a schema, such as {{"type": "object"}}.')
     return schema
+
+
+def _variables(text: str) -> dict[str, Any]:
+    example = """Write it as '{"add_vision_id": true}'."""
+    try:
+        variables = json.loads(_text(text) or "")
+    except (ValueError, RecursionError) as error:
+        raise visum.RequestError(f"--chat-template-kwargs is not valid JSON ({error}). {example}") from None
+    if not isinstance(variables, dict):
+        raise visum.RequestError(f"--chat-template-kwargs is not a JSON object. {example}")
+    return variables
+
+
+def _switch(text: str) -> bool | None:
+    """With llama.cpp's other words for the same."""
+    for words, state in ("on enabled true 1", True), ("off disabled false 0", False), ("auto -1", None):
+        if text.lower() in words.split():
+            return state
+    raise argparse.ArgumentTypeError(f"{text!r} is not on, off or auto")
 
 
 def _automatic_below(least: int) -> Callable[[str], int | None]:

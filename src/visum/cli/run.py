@@ -61,6 +61,6 @@ def execute(arguments: argparse.Namespace) -> int | None:
             quiet=arguments.json,
         )
         if arguments.json:
-            print(json.dumps({key: getattr(answer, key) for key in JSON_KEYS}), flush=True)
+            print(json.dumps({key: getattr(answer, key) for key in (*JSON_KEYS, "reasoning")}), flush=True)
         explain_ending(answer, arguments, model.context)
     return None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from visum.errors import ModelError, RequestError
 from visum.families.base import Family
@@ -28,9 +28,16 @@ class Message:
 
     role: Literal["system", "user", "assistant"]
     content: Content
+    reasoning: str = ""  # what came before an assistant's answer. The chat template drops it or keeps it
 
 
 Prompt: TypeAlias = Content | Sequence[Message]
+
+
+class _Turn(NamedTuple):
+    role: str
+    parts: list[Part]
+    reasoning: str = ""
 
 
 def as_list(images: Images) -> list[ImageSource]:
@@ -77,8 +84,8 @@ def choose_template(family: Family, choice: str | None) -> ChatTemplate:
 
 def spaces_answers(family: Family, template: ChatTemplate) -> bool:
     """Whether the template writes a space before an earlier answer, where the model had to write one itself."""
-    asked = _templated_text(family, template, [("user", [Text("?")])])
-    return _templated_text(family, template, [("user", [Text("?")]), ("assistant", [Text("!")])]) == f"{asked} !"
+    turns = [_Turn("user", [Text("?")]), _Turn("assistant", [Text("!")])]
+    return _templated_text(family, template, turns, {}) == f"{_templated_text(family, template, turns[:1], {})} !"
 
 
 def render(
@@ -89,9 +96,13 @@ def render(
     system: str | None,
     raw: bool,
     default_system: str | None = None,
+    arguments: Mapping[str, Any] | None = None,
 ) -> list[Part]:
-    """The whole prompt as the model reads it: the template's text, and the pictures in their places."""
-    messages = _as_messages(prompt)
+    """The whole prompt as the model reads it: the template's text, and the pictures in their places.
+
+    `arguments` are further variables of the template, already escaped.
+    """
+    messages = as_messages(prompt)
     if system is None and not raw and messages[0].role != "system":
         system = default_system
     if system is not None:
@@ -99,10 +110,10 @@ def render(
     if raw and (len(messages) > 1 or messages[0].role != "user"):
         raise RequestError("a raw prompt has no turns and no system message. Write them into its text.")
     turns = _typed_turns(messages, images)
-    pictures = [part for _, parts in turns for part in parts if isinstance(part, Image)]
+    pictures = [part for turn in turns for part in turn.parts if isinstance(part, Image)]
     if not raw:
-        return _place(pictures, _templated_text(family, template, turns), family.image_marker, raw)
-    parts = turns[0][1]
+        return _place(pictures, _templated_text(family, template, turns, arguments or {}), family.image_marker, raw)
+    parts = turns[0].parts
     if any(isinstance(part, Text) and RAW_MARKER in part.text for part in parts):
         parts = parts[len(images) :]  # the markers place those that were given apart
     return _place(pictures, "".join(p.text if isinstance(p, Text) else RAW_MARKER for p in parts), RAW_MARKER, raw)
@@ -119,25 +130,27 @@ def _place(pictures: Sequence[Image], text: str, marker: str, raw: bool) -> list
     return [Text(first), *(part for pair in zip(pictures, map(Text, following), strict=True) for part in pair)]
 
 
-def _as_messages(prompt: Any) -> list[Message]:
+def as_messages(prompt: Any) -> list[Message]:
     if isinstance(prompt, list | tuple) and any(isinstance(entry, Message) for entry in prompt):
         if not all(isinstance(entry, Message) and entry.role in _ROLES for entry in prompt):
             raise RequestError(f"a conversation must hold only Messages, with the roles {', '.join(_ROLES)}.")
+        if not all(isinstance(m.reasoning, str) and (m.role == "assistant" or not m.reasoning) for m in prompt):
+            raise RequestError("a Message's reasoning is a string, and only an assistant's turn has any.")
         return list(prompt)
     return [Message("user", prompt)]
 
 
-def _typed_turns(messages: Sequence[Message], images: Sequence[ImageSource]) -> list[tuple[str, list[Part]]]:
+def _typed_turns(messages: Sequence[Message], images: Sequence[ImageSource]) -> list[_Turn]:
     """Each turn's role and parts. Pictures that were given apart go before the text of the last user turn."""
     last_user = max((index for index, message in enumerate(messages) if message.role == "user"), default=None)
     if last_user is None:
         raise RequestError("the conversation has no user turn. Add one.")
-    turns: list[tuple[str, list[Part]]] = []
+    turns: list[_Turn] = []
     for index, message in enumerate(messages):
         parts: list[Part] = [Image(image) for image in images] if index == last_user else []
         parts += [Text(part) if isinstance(part, str) else Image(part) for part in check_content(message.content)]
-        turns.append((message.role, [part for part in parts if part != Text("")]))
-    every = [part for _, parts in turns for part in parts]
+        turns.append(_Turn(message.role, [part for part in parts if part != Text("")], message.reasoning))
+    every = [part for turn in turns for part in (*turn.parts, Text(turn.reasoning))]
     if sum(isinstance(part, Image) for part in every) > MOST_IMAGES:
         raise RequestError(f"the prompt has more pictures than the limit of {MOST_IMAGES}. Send fewer.")
     if (length := sum(len(part.text) for part in every if isinstance(part, Text))) > LONGEST_TEXT:
@@ -145,10 +158,12 @@ def _typed_turns(messages: Sequence[Message], images: Sequence[ImageSource]) -> 
     return turns
 
 
-def _templated_text(family: Family, template: ChatTemplate, turns: Sequence[tuple[str, Sequence[Part]]]) -> str:
+def _templated_text(
+    family: Family, template: ChatTemplate, turns: Sequence[_Turn], arguments: Mapping[str, Any]
+) -> str:
     tokenizer = family.tokenizer
     messages = []
-    for role, typed in turns:
+    for role, typed, reasoning in turns:
         # An earlier answer may hold the control tokens that the family writes, such as a box's.
         keep = family.answer_tokens if role == "assistant" else family.typed_tokens
         parts = [
@@ -159,11 +174,14 @@ def _templated_text(family: Family, template: ChatTemplate, turns: Sequence[tupl
         ]
         listed = [part.for_template() for part in parts or [Text("")]]
         messages.append({"role": role, "content": listed if template.takes_parts else family.flatten(parts)})
+        if reasoning:
+            messages[-1]["reasoning_content"] = tokenizer.literal(reasoning, keep=keep, also=(family.image_marker,))
 
     def rendered(messages: Sequence[dict[str, Any]]) -> str:
-        return template.render(messages, bos_token=tokenizer.bos_token or "", eos_token=tokenizer.eos_token or "")
+        bos, eos = tokenizer.bos_token or "", tokenizer.eos_token or ""
+        return template.render(messages, bos_token=bos, eos_token=eos, **arguments)
 
-    if turns[-1][0] != "assistant":
+    if turns[-1].role != "assistant":
         return rendered(messages)
     # A last assistant turn is continued: the text is cut where its content ends.
     begun, sentinel = family.flatten(parts), "\0end of the turn\0"

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict, cast, get_args
 
 from visum.checkpoint.settings import Settings
+from visum.engine.template_arguments import check_arguments
 from visum.errors import RequestError
 
 DecodeMode = Literal["slow", "fast", "hybrid", "verified"]
@@ -36,6 +37,8 @@ class Options(TypedDict, total=False):
     grammar: str | None
     special: bool | None
     cache_prompt: bool | None
+    think: bool | None
+    template_arguments: Mapping[str, Any] | None
 
 
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -52,8 +55,8 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "top_logprobs": (int, 0, 100),
     "image_max_tokens": (int, 1, math.inf),
 }
-_TYPES: dict[str, type] = {"schema": Mapping, "grammar": str, "logit_bias": Mapping}
-_TYPES |= dict.fromkeys(("include_stop", "ignore_eos", "special", "cache_prompt"), bool)
+_TYPES: dict[str, type] = {"schema": Mapping, "grammar": str, "logit_bias": Mapping, "template_arguments": Mapping}
+_TYPES |= dict.fromkeys(("include_stop", "ignore_eos", "special", "cache_prompt", "think"), bool)
 # generation_config.json's keys, with the option that each sets and transformers' default.
 SAMPLING_KEYS: dict[str, tuple[str, float]] = {
     "temperature": ("temperature", 1.0),
@@ -95,7 +98,30 @@ def check_options(options: Mapping[str, Any]) -> Options:
         given["logit_bias"] = dict(map(_check_bias, given["logit_bias"].items()))
     if "stop" in given:
         given["stop"] = _check_stops(given["stop"])
+    if arguments := check_arguments(given.pop("template_arguments", {})):
+        given |= _with_think_apart(arguments, given.get("think"))
     return cast(Options, given)
+
+
+def _with_think_apart(arguments: dict[str, Any], think: bool | None) -> dict[str, Any]:
+    """The template's `enable_thinking` is the option `think` under another name."""
+    enabled = arguments.pop("enable_thinking", None)
+    if not isinstance(enabled, bool | None):
+        raise RequestError(f"enable_thinking must be true or false, not {enabled!r}.")
+    if {enabled, think} == {True, False}:
+        raise RequestError("think and the template argument enable_thinking disagree. Give one of them.")
+    return ({} if enabled is None else {"think": enabled}) | ({"template_arguments": arguments} if arguments else {})
+
+
+def with_effort(options: Options, effort: str | None) -> Options:
+    """OpenAI's `reasoning_effort`. "none" turns thinking off. Any other level turns it on, and goes to the template."""
+    if effort in (None, "", "default"):
+        return options
+    think = effort != "none"
+    if options.get("think", think) != think:
+        raise RequestError(f"the reasoning effort is {effort!r}, and thinking is {'off' if think else 'on'}. Give one.")
+    arguments = {**({"reasoning_effort": effort} if think else {}), **(options.get("template_arguments") or {})}
+    return check_options({**options, "think": think, "template_arguments": arguments})
 
 
 def _check_bias(entry: tuple[Any, Any]) -> tuple[int, float]:

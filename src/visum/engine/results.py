@@ -20,6 +20,7 @@ class Piece:
     text: str
     token: Token
     alternatives: tuple[Token, ...] = ()  # the `top_logprobs` likeliest tokens
+    reasoning: str = ""  # the same, of what a model thinks before it answers
 
 
 @dataclass(frozen=True)
@@ -34,3 +35,4 @@ class Answer:
     forward_passes: int  # the whole prefill counts as one
     backend: dict[str, str]  # what ran each stage
     timings: dict[str, float]  # in milliseconds
+    reasoning: str = ""  # what the model thought first. `output_ids` and `logprobs` cover it too

@@ -1,24 +1,24 @@
 """An answer in the making: which token comes next, its text, and when to stop."""
 
 from collections import deque
-from typing import TYPE_CHECKING
 
 from visum.engine.decoder_runner import Prediction
 from visum.engine.generation import LogitRules, check_sampler, default_limit
 from visum.engine.loops import LoopGuard
 from visum.engine.options import Options
+from visum.engine.reasoner import Reasoner
 from visum.engine.results import FinishReason, Piece, Token
 from visum.engine.sampling import Sampler, likeliest
+from visum.engine.thinking import Thinking
 from visum.errors import RequestError
 from visum.families.base import Family
 from visum.text.stops import StopScanner
 
-if TYPE_CHECKING:
-    from visum.engine.constraints import Constraint
-
 
 class Writer:
-    def __init__(self, family: Family, options: Options, prompt_ids: list[int], room: int, vocabulary: int) -> None:
+    def __init__(
+        self, family: Family, options: Options, prompt_ids: list[int], room: int, vocabulary: int, thinking: Thinking
+    ) -> None:
         """`room` is how many tokens the context has left."""
         self._family = family
         limit = options.get("max_tokens")
@@ -32,11 +32,12 @@ class Writer:
         self._decoder = family.tokenizer.text_decoder()
         self._stop_strings = options.get("stop") or ()
         self._stops = StopScanner(self._stop_strings, include=bool(options.get("include_stop")))
-        self._constraint: Constraint | None = None
+        constraint = None
         if options.keys() & {"schema", "grammar"}:
             from visum.engine import constraints
 
-            self._constraint = constraints.Constraint(options, family, vocabulary)
+            constraint = constraints.Constraint(options, family, vocabulary)
+        self._reasoner = Reasoner(family, thinking, constraint, vocabulary)
         check_sampler(family.generation, options)
         rules = LogitRules(family.generation, prompt_ids, vocabulary, family.end_tokens)
         if rules and (mode := options.get("decode")) in ("fast", "hybrid"):
@@ -46,37 +47,46 @@ class Writer:
         self.ids: list[int] = []
         self.logprobs: list[float] = []
         self.texts: list[str] = []
+        self.thoughts: list[str] = []
         self.unread: deque[Piece] = deque()
         self.finish_reason: FinishReason | None = None if self._limit else "length"
 
     def choose(self, prediction: Prediction) -> int:
-        return self.sampler.choose(prediction, self.ids, self._constraint.allowed() if self._constraint else None)
+        return self.sampler.choose(prediction, self.ids, self._reasoner.allowed())
 
     def write(self, token: int, prediction: Prediction, *, ends: bool | None = None) -> bool:
         """Append a token, and say whether the answer goes on. `ends` overrides the test for an end token."""
         family, tokenizer = self._family, self._family.tokenizer
-        if self._constraint:
-            self._constraint.accept(token)
+        self._reasoner.accept(token)
         is_end = token in family.end_tokens
         self.ids.append(token)
         hidden = is_end or (tokenizer.is_control(token) and tokenizer.piece_of(token) not in family.answer_tokens)
-        decoded = "" if hidden and not self._special else self._decoder.push(token)
+        if marker := self._reasoner.stand_in(token):
+            thought, decoded = self._reasoner.split(self._decoder.flush() + marker)
+        else:
+            thought, decoded = self._reasoner.split("" if hidden and not self._special else self._decoder.push(token))
         self._decoded_length += len(decoded)
-        if hidden and decoded:
+        if hidden and decoded and not marker:
             spelling = tokenizer.token_bytes(token).decode(errors="replace")
             self._control_spans.append((self._decoded_length - len(spelling), self._decoded_length))
         text = self._stops.push(decoded)
 
         reason: FinishReason | None = None
         is_stop = hidden and tokenizer.piece_of(token) in self._stop_strings  # the text would never show it
-        if self._stops.stopped or is_stop or (is_end if ends is None else ends):
+        if (
+            self._stops.stopped
+            or (is_stop and not (marker or self._reasoner.is_open))
+            or (is_end if ends is None else ends)
+        ):
             reason = "stop"
         elif self._guard and self._guard.trips(token):
             reason = "loop"
         elif len(self.ids) == self._limit:
             reason = "length"
         if reason and not self._stops.stopped:
-            text += self._stops.push(self._decoder.flush())
+            last_thought, decoded = self._reasoner.split(self._decoder.flush(), last=True)
+            thought += last_thought
+            text += self._stops.push(decoded)
             text += self._stops.flush()
             reason = "stop" if self._stops.stopped else reason
 
@@ -84,7 +94,8 @@ class Writer:
         chosen, *alternatives = (Token(t, tokenizer.token_bytes(t), prediction.logprob(t)) for t in (token, *top))
         self.logprobs.append(chosen.logprob)
         self.texts.append(text)
-        self.unread.append(Piece(text, chosen, tuple(alternatives)))
+        self.thoughts.append(thought)
+        self.unread.append(Piece(text, chosen, tuple(alternatives), thought))
         self.finish_reason = reason
         return reason is None
 

@@ -23,7 +23,7 @@ class StopScanner:
             self.stopped, self._held = True, ""
             start, end = min(found)
             return text[: end if self._include else start]
-        safe = min((_unfinished_start(text, stop) for stop in self._stops), default=len(text))
+        safe = min((unfinished_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
@@ -33,7 +33,7 @@ class StopScanner:
         return text
 
 
-def _unfinished_start(text: str, stop: str) -> int:
+def unfinished_start(text: str, stop: str) -> int:
     """Where the longest end of the text that could grow into `stop` starts."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

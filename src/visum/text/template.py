@@ -67,16 +67,26 @@ class ChatTemplate:
         return extra[: max(len(with_image) - len(without), 0)]
 
     @cached_property
+    def switches_thinking(self) -> bool:
+        """Whether the variable `enable_thinking` changes the prompt."""
+        if "enable_thinking" not in self.source:
+            return False
+        question = [_PROBE_PART] if self.takes_parts else _PROBE
+        on, off = (self._probe({"enable_thinking": enabled}, user=question) for enabled in (True, False))
+        return on != off
+
+    @cached_property
     def _takes_system(self) -> bool:
         """Some templates refuse a system message, and some leave it out without a word."""
         if self.takes_parts:
             return _PROBE in self._probe(system=[_PROBE_PART], user=[{"type": "text", "text": "?"}])
         return _PROBE in self._probe(system=_PROBE, user="?")
 
-    def _probe(self, **contents: Any) -> str:
+    def _probe(self, arguments: Mapping[str, Any] | None = None, **contents: Any) -> str:
         messages = [{"role": role, "content": content} for role, content in contents.items()]
+        variables = {"bos_token": "", "eos_token": "", "add_generation_prompt": True, **(arguments or {})}
         try:
-            return self._render(messages, {"bos_token": "", "eos_token": "", "add_generation_prompt": True})
+            return self._render(messages, variables)
         except (ModelError, RequestError):
             return ""
 

@@ -1,0 +1,89 @@
+"""The reasoning in an answer that is being written, and a constraint that waits for its end."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from visum.engine.thinking import Thinking
+from visum.errors import RequestError
+from visum.families.base import Family
+from visum.text.reasoning import ReasoningSplitter, Stage
+
+if TYPE_CHECKING:
+    from visum.engine.constraints import Constraint
+
+_SURROGATES = 0xD800  # no decoded text has one, so they can stand for a marker's control tokens
+_LONGEST_GAP = 2  # tokens of line breaks between the reasoning and a constrained answer
+
+
+class Reasoner:
+    """For each token: `allowed`, then `accept`, then `split` with its text."""
+
+    def __init__(self, family: Family, thinking: Thinking, constraint: "Constraint | None", vocabulary: int) -> None:
+        self._family, self._constraint, self._vocabulary = family, constraint, vocabulary
+        self._forbidden = thinking.forbidden
+        self._waiting = thinking.expected and constraint is not None
+        self._stand_ins: dict[int, str] = {}
+        tokenizer, (opening, closing) = family.tokenizer, family.reasoning_markers or ("", "")
+        _, opening_ids, closing_ids, *breaks = tokenizer.encode_stretches(["", opening.rstrip(), closing, "\n", "\n\n"])
+        for token in filter(tokenizer.is_control, (*opening_ids, *closing_ids)):
+            stand_in = self._stand_ins.setdefault(token, chr(_SURROGATES + len(self._stand_ins)))
+            opening, closing = (text.replace(tokenizer.added[token].text, stand_in) for text in (opening, closing))
+        self._splitter = ReasoningSplitter(opening, closing, thinking.stage)
+        self._stray = dict.fromkeys(map(ord, self._stand_ins.values()))
+        self._opening_ids, self._opening_written = opening_ids, 0
+        self._line_breaks, self._gap = [ids[0] for ids in breaks if len(ids) == 1], 0
+
+    @property
+    def is_open(self) -> bool:
+        return self._splitter.is_open
+
+    def stand_in(self, token: int) -> str | None:
+        """What `split` needs in place of a control token that may be part of a marker."""
+        return self._stand_ins.get(token) if self.is_open or self._splitter.stage is Stage.UNDECIDED else None
+
+    def allowed(self) -> NDArray[np.bool_] | None:
+        if self._constraint is None:
+            return None
+        if self._waiting and self.is_open:
+            allowed = np.ones(self._vocabulary, np.bool_)
+            allowed[[token for token in self._family.end_tokens if token < self._vocabulary]] = False
+            return allowed
+        in_marker = self._waiting and self._splitter.stage is Stage.UNDECIDED and self._opening_written
+        allowed = np.zeros(self._vocabulary, np.bool_) if in_marker else self._constraint.allowed()
+        allowed[self._before_answer()] = True
+        return allowed
+
+    def accept(self, token: int) -> None:
+        if self._constraint is None or (self._waiting and self.is_open):
+            return
+        if token not in self._before_answer():
+            if self._waiting:
+                self._waiting, self._splitter.stage = False, Stage.ANSWER
+            self._constraint.accept(token)
+        elif self._splitter.stage is Stage.UNDECIDED:
+            self._opening_written += 1
+        else:
+            self._gap += 1
+
+    def split(self, text: str, *, last: bool = False) -> tuple[str, str]:
+        """The reasoning and the answer that can now be shown."""
+        reasoning, answer = (self._splitter.finish if last else self._splitter.push)(text)
+        if reasoning and self._forbidden:
+            raise RequestError(
+                f"thinking cannot be turned off: this {self._family.name} model has begun to reason, and its chat "
+                "template has no switch. Leave out --think (think), or use its Instruct version."
+            )
+        if self._waiting and self._splitter.stage is Stage.ANSWER:
+            # It shares a token with the closing marker, so no constraint has held it.
+            answer, self._splitter.stage = "", Stage.CLOSED
+        return reasoning.translate(self._stray), answer.translate(self._stray)
+
+    def _before_answer(self) -> list[int]:
+        """The tokens that may come next and are no part of a constrained answer."""
+        if not self._waiting:
+            return []
+        if self._splitter.stage is Stage.UNDECIDED:
+            return self._opening_ids[self._opening_written : self._opening_written + 1]
+        return self._line_breaks if self._gap < _LONGEST_GAP else []
