@@ -1,5 +1,6 @@
 """What decoder architectures share: the keys that all have, and the blocks that most compose."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from visum.layers.graph import Node
 from visum.layers.rope import Rope
 from visum.layers.step import CAUSAL, Mask
 from visum.ops.program import KvSlot
+from visum.ops.tensor import Tensor
 
 TENSOR_NAMES = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"} | layer_names(
     "layers",
@@ -64,6 +66,32 @@ def tied_key(default: bool) -> Any:
     return key(in_checkpoint, headless)
 
 
+def add_one(tensor: Tensor) -> Tensor:
+    """Some checkpoints store a norm's weight less one."""
+    return Tensor.from_floats(tensor.to_float() + 1)
+
+
+def layers_of_type(reading: Reading, kind: str) -> frozenset[int]:
+    """From a checkpoint's `layer_types`, in which every other layer must be full attention."""
+    kinds, count = reading.settings.raw("layer_types"), reading.so_far.layers
+    if not isinstance(kinds, list) or len(kinds) != count or any(k not in (kind, "full_attention") for k in kinds):
+        raise ModelError(
+            f"{reading.settings.origin}: layer_types must say {kind} or full_attention for each of {count} layers."
+        )
+    return frozenset(layer for layer, own in enumerate(kinds) if own == kind)
+
+
+def layers_without_drafts(reading: Reading) -> int:
+    """GGUF's count includes the layers for multi-token prediction, which the reference does not run."""
+    drafts = reading.settings.integer("nextn_predict_layers", 0, minimum=0)
+    return reading.settings.integer("block_count", minimum=drafts + 1) - drafts
+
+
+def _draft_layers(reading: Reading) -> int:
+    name = "nextn_predict_layers" if reading.files.is_gguf else "num_nextn_predict_layers"
+    return reading.settings.integer(name, minimum=0) if name in reading.settings else 0
+
+
 def _heads(read: Any) -> int:
     return int(read.heads)
 
@@ -91,6 +119,7 @@ class Decoder(KeyTable, ABC):
     context: int = context_key(2048)
     rope: Rope = rope_key(1e4)
     tied: bool = tied_key(False)  # the embedding table is the output head too
+    draft_layers: int = key(_draft_layers, _draft_layers, repr=False, compare=False)  # stored after the others
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -108,6 +137,10 @@ class Decoder(KeyTable, ABC):
             )
         return decoder
 
+    @property
+    def image_width(self) -> int:
+        return self.width
+
     @abstractmethod
     def forward(self, graph: DecoderGraph) -> Node:
         """Record a step, and return its logits."""
@@ -124,6 +157,7 @@ class Decoder(KeyTable, ABC):
         *,
         scale: float | None = None,
         head_norms: bool = False,
+        query_factors: Node | None = None,
         qkv_bias: bool = False,
         output_bias: bool = False,
     ) -> Node:
@@ -135,6 +169,7 @@ class Decoder(KeyTable, ABC):
         )
         if head_norms:
             q, k = self.norm(q, "attn_q_norm", size), self.norm(k, "attn_k_norm", size)
+        q = q * query_factors if query_factors else q
         slot = KvSlot(self.kv_heads, size, size, mask.window)
         mixed = graph.attend(q, k, v, slot, rope, mask, size**-0.5 if scale is None else scale)
         return linear(mixed, "attn_output", x.width, bias=output_bias)
@@ -143,4 +178,6 @@ class Decoder(KeyTable, ABC):
         return graph.output_head(x, graph.table if self.tied else graph.weight("output.weight", *graph.table.shape))
 
     def is_inert(self, tensor_name: str) -> bool:
-        return tensor_name.endswith("rotary_emb.inv_freq")
+        layer = re.match(r"(?:blk|(?:model\.|language_model\.)*layers)\.(\d+)\.", tensor_name)
+        is_draft = layer is not None and 0 <= int(layer[1]) - self.layers < self.draft_layers
+        return is_draft or tensor_name.endswith("rotary_emb.inv_freq")

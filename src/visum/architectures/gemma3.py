@@ -4,7 +4,15 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from visum.architectures.decoder import TENSOR_NAMES, Decoder, context_key, head_size_key, kv_heads_key, tied_key
+from visum.architectures.decoder import (
+    TENSOR_NAMES,
+    Decoder,
+    add_one,
+    context_key,
+    head_size_key,
+    kv_heads_key,
+    tied_key,
+)
 from visum.architectures.rope_keys import rope_key
 from visum.checkpoint.key_table import Reading, key
 from visum.checkpoint.settings import REQUIRED
@@ -37,7 +45,7 @@ def _period(reading: Reading) -> int:
     return period
 
 
-def _local_base(reading: Reading) -> float:
+def local_rope_base(reading: Reading) -> float:
     own = reading.settings.section("rope_parameters").section("sliding_attention")
     own.require("rope_type", "default")
     return own.number("rope_theta") if "rope_theta" in own else reading.settings.number("rope_local_base_freq", 1e4)
@@ -46,11 +54,6 @@ def _local_base(reading: Reading) -> float:
 def _usual_scalar(read: Any) -> int:
     """llama.cpp's files do not record it. Only the 27b, with its 62 layers, departs from the head size."""
     return int(read.width // read.heads if read.layers == 62 else read.head_size)
-
-
-def add_one(tensor: Tensor) -> Tensor:
-    """Gemma's checkpoints store a norm's weight less one."""
-    return Tensor.from_floats(tensor.to_float() + 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +72,7 @@ class Gemma3Text(Decoder):
     context: int = context_key(131072)
     rope: Rope = rope_key(1e6, layer_type="full_attention")
     tied: bool = tied_key(True)
-    local_base: float = key(_local_base, "rope.freq_base_swa", 1e4)
+    local_base: float = key(local_rope_base, "rope.freq_base_swa", 1e4)
     window: int = key("sliding_window", "attention.sliding_window", 4096, gguf_default=REQUIRED)
     period: int = key(_period, "attention.sliding_window_pattern", 6)
     query_scalar: int = key("query_pre_attn_scalar", "visum.query_scalar", 256, gguf_default=_usual_scalar)

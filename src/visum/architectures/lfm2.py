@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from visum.architectures.decoder import TENSOR_NAMES, Decoder, context_key, tied_key
+from visum.architectures.decoder import TENSOR_NAMES, Decoder, context_key, layers_of_type, tied_key
 from visum.architectures.rope_keys import rope_key
 from visum.checkpoint.key_table import Reading, key
 from visum.checkpoint.settings import REQUIRED
 from visum.checkpoint.tensor_names import layer_names
-from visum.errors import ModelError
 from visum.layers.blocks import gated_mlp, linear
 from visum.layers.decoder_graph import DecoderGraph
 from visum.layers.graph import Node
@@ -31,16 +30,7 @@ def _checkpoint_conv_layers(reading: Reading) -> frozenset[int]:
     text, layers = reading.settings, range(min(reading.so_far.layers, len(reading.files.tensors)))
     if "layer_types" not in text:
         return frozenset(layers) - set(text.integers("full_attn_idxs", tuple(layers)))
-    kinds = text.raw("layer_types")
-    if (
-        not isinstance(kinds, list)
-        or len(kinds) != len(layers)
-        or any(k not in ("conv", "full_attention") for k in kinds)
-    ):
-        raise ModelError(
-            f"{text.origin}: layer_types must say conv or full_attention for each of {len(layers)} layers."
-        )
-    return frozenset(layer for layer, kind in enumerate(kinds) if kind == "conv")
+    return layers_of_type(reading, "conv")
 
 
 def _gguf_conv_layers(reading: Reading) -> frozenset[int]:

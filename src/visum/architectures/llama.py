@@ -63,7 +63,7 @@ class Llama(Decoder):
 
 @dataclass(frozen=True, kw_only=True)
 class Mistral(Llama):
-    model_types = ("mistral",)
+    model_types: ClassVar[tuple[str, ...]] = ("mistral",)
 
     kv_heads: int = kv_heads_key(8)
     context: int = context_key(131072)

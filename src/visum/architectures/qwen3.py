@@ -26,20 +26,20 @@ class Qwen3(Decoder):
     window: None = key(no_window, None, None, repr=False)
     deepstack: int = 0  # after each of this many first layers, a further part of each image row is added
 
+    @property
+    def image_width(self) -> int:
+        return (1 + self.deepstack) * self.width
+
     def forward(self, graph: DecoderGraph) -> Node:
-        if graph.image_rows.width != (1 + self.deepstack) * self.width:
-            raise graph.weights.damaged(
-                f"the text model takes {self.deepstack} DeepStack features, and the tower differs"
-            )
-        x, stacked = graph.embed(), graph.image_rows.chunk(1 + self.deepstack)[1:] if self.deepstack else []
+        x, stacked = graph.embed(), graph.image_rows.chunk(1 + self.deepstack)[1:]
         for layer in graph.layers(self.layers):
             x = x + self.attention(graph, self.norm(x, "attn_norm"), self.rope, head_norms=True)
-            x = x + self.feed_forward(self.norm(x, "ffn_norm"), layer)
+            x = x + self.feed_forward(self.norm(x, "ffn_norm"))
             if layer < self.deepstack:
                 x = x + graph.spread_image_rows(stacked[layer])
         return self.logits(graph, self.norm(x, "output_norm"))
 
-    def feed_forward(self, x: Node, layer: int) -> Node:
+    def feed_forward(self, x: Node) -> Node:
         return gated_mlp(x, "silu")
 
 

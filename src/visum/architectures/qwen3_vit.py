@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from visum.architectures.projector import Projector
+from visum.architectures.projector import MergerProjector
 from visum.architectures.tower import Tower, stored_table
 from visum.checkpoint.key_table import Reading, key
 from visum.checkpoint.settings import REQUIRED
 from visum.checkpoint.tensor_names import layer_names
-from visum.layers.blocks import activate, layer_norm, linear
+from visum.layers.blocks import layer_norm
 from visum.layers.encoder_graph import EncoderGraph
 from visum.layers.graph import Node, concat
 from visum.layers.rope import GridRope
@@ -24,7 +24,7 @@ KERNEL = "v.patch_embd.weight"
 def split_frames(tensors: dict[str, Tensor]) -> None:
     """A patch spans two frames, and GGUF has a kernel for each."""
     if (kernel := tensors.get(KERNEL)) and len(kernel.shape) == 5 and kernel.shape[2] == 2:
-        frames, shape = kernel.data.reshape(*kernel.shape[:3], -1), kernel.shape[:2] + kernel.shape[3:]
+        frames, shape = kernel.stored().reshape(*kernel.shape[:3], -1), kernel.shape[:2] + kernel.shape[3:]
         tensors[KERNEL], tensors[f"{KERNEL}.1"] = (Tensor(kernel.type, shape, frames[:, :, i].ravel()) for i in (0, 1))
 
 
@@ -69,24 +69,24 @@ class Qwen3Vit(Tower):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Qwen3Merger(Projector):
-    section = "vision"
+class Qwen3Merger(MergerProjector):
     tensor_names = {"merger.norm": "v.post_ln", "merger.linear_fc1": "mm.0", "merger.linear_fc2": "mm.2"}
     tensor_names |= layer_names(
         "deepstack_merger_list", "stack", {"norm": "norm", "linear_fc1": "fc1", "linear_fc2": "fc2"}
     )
 
-    merge: int = key("spatial_merge_size", "spatial_merge_size", 2)
+    norm: str = "v.post_ln"
+    eps: float = 1e-6
+    layers: tuple[str, str] = ("mm.0", "mm.2")
     deepstack: tuple[int, ...] = ()  # the tower's layers, by which GGUF numbers their mergers
 
     def forward(self, graph: EncoderGraph, states: Sequence[Node], width: int) -> Node:
-        def project(x: Node, first: str, second: str) -> Node:
-            return linear(activate(linear(x, first, bias=True), "gelu"), second, width, bias=True)
-
-        rows = [project(graph.merge(layer_norm(states[0], "v.post_ln", 1e-6), self.merge), "mm.0", "mm.2")]
+        rows = [super().forward(graph, states, width)]
         for layer, state in zip(sorted(set(self.deepstack)), states[1:], strict=False):
             with graph.scope(f"v.deepstack.{layer}."):  # these join the patches first, and then norm them
-                rows.append(project(layer_norm(graph.merge(state, self.merge), "norm", 1e-6), "fc1", "fc2"))
+                rows.append(
+                    self.project(layer_norm(graph.merge(state, self.merge), "norm", self.eps), "fc1", "fc2", width)
+                )
         return concat(*rows)
 
     def to_gguf_layout(self, tensors: dict[str, Tensor]) -> None:

@@ -33,6 +33,12 @@ def record(files: ModelFiles, tower: Tower, projector: Projector, decoder: Decod
     encoder = EncoderGraph(weights, tower.patch, tower.mean, tower.std)
     rows = projector.forward(encoder, tower.forward(encoder), decoder.width)
     encoder.program.outputs["rows"] = rows.value
+    if rows.width != decoder.image_width:
+        given, taken = (width // decoder.width - 1 for width in (rows.width, decoder.image_width))
+        raise ModelError(
+            f"{files.origin}: the tower gives {given} DeepStack features, and the text model takes {taken}. "
+            "Use the two files that were published together."
+        )
     graph = DecoderGraph(weights, decoder.width, rows.width)
     graph.finish(decoder.forward(graph))
 

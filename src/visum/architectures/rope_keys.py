@@ -14,6 +14,7 @@ from visum.ops.program import Pairing
 from visum.ops.tensor import Tensor
 
 _DIVISORS = "rope_freqs.weight"
+_STILL = float(np.float32(1e30))  # the divisor of a pair that does not turn
 
 
 def rope_key(
@@ -23,10 +24,12 @@ def rope_key(
     sections: tuple[int, ...] = (),
     interleaved: bool = False,
     partial: float | None = None,
+    proportional: float | None = None,
     layer_type: str | None = None,
 ) -> Any:
     """The arguments are the architecture's defaults. It takes M-RoPE only if it has `sections`, and turns only a part
-    of each head only if it has a `partial` share. `layer_type` chooses among a checkpoint's `rope_parameters`.
+    of each head only if it has a `partial` share. With `proportional`, only that share of the pairs turns.
+    `layer_type` chooses among a checkpoint's `rope_parameters`.
     """
 
     def in_checkpoint(reading: Reading) -> Rope:
@@ -47,6 +50,10 @@ def rope_key(
         if sections:
             own.raw("mrope_interleaved")  # the reference never reads it
             rope = replace(rope, sections=own.integers("mrope_section", sections), interleaved=interleaved)
+        if proportional and own.raw("rope_type", "proportional") == "proportional":
+            turning = int(own.number("partial_rotary_factor", 1.0 if own.values else proportional) * size // 2)
+            divisors = tuple(1.0 if pair < turning else _STILL for pair in range(size // 2))
+            return replace(rope, divisors=divisors, linear_factor=own.number("factor", 1.0))
         return _scaled(rope, own, reading.so_far.context)
 
     def in_gguf(reading: Reading) -> Rope:
@@ -112,7 +119,9 @@ def _entries(rope: Rope) -> dict[str, Any]:
     if yarn := rope.yarn:
         scaling = {"type": "yarn", "factor": yarn.factor, "original_context_length": yarn.original_context}
         scaling |= {"yarn_beta_fast": yarn.beta_fast, "yarn_beta_slow": yarn.beta_slow}
-        if yarn.amplitude != _magnitude(yarn.factor):
+        if yarn.amplitude == 1:
+            scaling["yarn_log_multiplier"] = 1.0
+        elif yarn.amplitude != _magnitude(yarn.factor):
             scaling["yarn_attn_factor"] = yarn.amplitude
     if rope.sections:
         entries["rope.dimension_sections"] = [*rope.sections, 0]

@@ -11,6 +11,7 @@ from visum.architectures.tower import (
     POSITION_TABLE,
     Tower,
     activation_key,
+    channels_first,
     pixel_key,
     stored_table,
 )
@@ -19,6 +20,7 @@ from visum.checkpoint.settings import REQUIRED
 from visum.checkpoint.tensor_names import layer_names
 from visum.layers.encoder_graph import EncoderGraph
 from visum.layers.graph import Node
+from visum.layers.rope import GridRope
 from visum.ops.program import Activation
 from visum.ops.tensor import Floats, Tensor
 
@@ -51,10 +53,14 @@ class Siglip(Tower):
         """The tower that gives these hidden states, and runs no block after the last of them."""
         return replace(self, features=features, layers=max(features), stored_layers=self.layers)
 
+    @property
+    def rope(self) -> GridRope | None:
+        return None
+
     def forward(self, graph: EncoderGraph) -> list[Node]:
         states = [graph.tap(self.embed(graph))]
         for _ in graph.layers(max(self.features), "v.blk"):
-            states.append(self.block(graph, states[-1]))
+            states.append(self.block(graph, states[-1], self.rope))
         return [self.norm(states[k], "v.post_ln") if self.post_norm else states[k] for k in self.features]
 
     def embed(self, graph: EncoderGraph) -> Node:
@@ -110,5 +116,5 @@ class NaFlex(Siglip):
     def to_gguf_layout(self, tensors: dict[str, Tensor]) -> None:
         """The patch matrix goes from (y, x, channel) to (channel, y, x)."""
         if (matrix := tensors.get("v.patch_embd.weight")) and matrix.shape == (self.width, 3 * self.patch**2):
-            data = matrix.data.reshape(self.width, self.patch**2, 3, -1).swapaxes(1, 2).reshape(-1)
-            tensors["v.patch_embd.weight"] = Tensor(matrix.type, (self.width, 3, self.patch, self.patch), data)
+            kernel = matrix.take_columns(channels_first(self.patch))
+            tensors["v.patch_embd.weight"] = kernel.reshape(self.width, 3, self.patch, self.patch)

@@ -5,18 +5,20 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self, get_args
+from typing import Any, ClassVar, Self, get_args
+
+import numpy as np
 
 from visum.checkpoint.key_table import KeyTable, Reading, choice, key
 from visum.checkpoint.model_files import ModelFiles
 from visum.checkpoint.settings import REQUIRED
 from visum.errors import ModelError
-from visum.layers.blocks import layer_norm, linear, matmul, mlp
+from visum.layers.blocks import gated_mlp, layer_norm, linear, matmul, mlp, rms_norm
 from visum.layers.encoder_graph import EncoderGraph
 from visum.layers.graph import Node
 from visum.layers.rope import GridRope
 from visum.ops.program import Activation
-from visum.ops.tensor import Tensor
+from visum.ops.tensor import Ints, Tensor
 
 CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 POSITION_TABLE = "v.position_embd.weight"
@@ -24,17 +26,26 @@ _ACTIVATIONS = {"gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
 _ACTIVATIONS |= {name: name for name in ("gelu", "quick_gelu", "silu")}
 
 
-def activation_key(name: str, part: str, default: Activation, **options: Any) -> Any:
-    """`part` is "vision" or "projector". Only visum's own GGUF files say which GELU they mean."""
+def activation_key(name: str, part: str, default: Activation, *, silu_flag: bool = False) -> Any:
+    """`part` is "vision" or "projector". Only visum's own GGUF files say which GELU they mean.
+
+    With `silu_flag`, the tower comes with either, and any file's `clip.use_silu` tells which.
+    """
     own = f"visum.{part}.activation"
 
-    def write(table: Any) -> dict[str, Any]:
-        return {own: table.activation} | (
-            {"clip.use_gelu": table.activation.startswith("gelu")} if part == "vision" else {}
-        )
+    def in_gguf(reading: Reading) -> Any:
+        if silu_flag and reading.files.root("vision").flag("clip.use_silu", False):
+            return "silu"
+        return choice(own, {name: name for name in get_args(Activation)})(reading)
 
-    in_gguf = choice(own, {name: name for name in get_args(Activation)})
-    return key(choice(name, _ACTIVATIONS), in_gguf, default, write=write, **options)
+    def write(table: Any) -> dict[str, Any]:
+        flags = {
+            "clip.use_gelu": table.activation.startswith("gelu"),
+            "clip.use_silu": table.activation == "silu" or None,
+        }
+        return {own: table.activation} | (flags if part == "vision" else {})
+
+    return key(choice(name, _ACTIVATIONS), in_gguf, default, write=write)
 
 
 def pixel_key(name: str, default: tuple[float, ...]) -> Any:
@@ -62,12 +73,27 @@ def stored_table(reading: Reading) -> tuple[int, int]:
     return (shape[0], shape[1]) if len(shape) == 3 else (side, side)
 
 
+def channels_first(patch: int) -> Ints:
+    """The order that takes a patch's values from (y, x, channel) to (channel, y, x)."""
+    return np.arange(3 * patch**2, dtype=np.int32).reshape(-1, 3).T.ravel()
+
+
+def split_qkv(tensors: dict[str, Tensor]) -> None:
+    for name in [
+        name for name, tensor in tensors.items() if re.match(r"v\.blk\.\d+\.attn_qkv\.", name) and tensor.shape
+    ]:
+        joined = tensors.pop(name)
+        thirds = np.array_split(np.arange(joined.shape[0], dtype=np.int32), 3)
+        tensors |= {name.replace("qkv", part): joined.take_rows(rows) for part, rows in zip("qkv", thirds, strict=True)}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Tower(KeyTable, ABC):
     """The defaults are SigLIP's. An architecture declares a field again to give it another."""
 
     section = "vision"
     inert_keys = "image_size"
+    biased: ClassVar[bool] = True  # every linear layer of a block
     unquantised = r"v\.position_embd\.weight"
 
     width: int = key("hidden_size", "embedding_length", 768, gguf_default=REQUIRED)
@@ -121,14 +147,27 @@ class Tower(KeyTable, ABC):
         shape = (rows * columns,) if flat else (rows, columns)
         return graph.weight(POSITION_TABLE, *shape, self.width).reshape(rows, columns, self.width)
 
-    def qkv(self, x: Node, *, bias: bool = True) -> list[Node]:
+    def qkv(self, x: Node) -> list[Node]:
         """From one stacked matrix, or three."""
         if x.graph.has("attn_qkv.weight"):
-            return linear(x, "attn_qkv", 3 * self.width, bias=bias).chunk(3)
-        return [linear(x, f"attn_{part}", self.width, bias=bias) for part in "qkv"]
+            return linear(x, "attn_qkv", 3 * self.width, bias=self.biased).chunk(3)
+        return [linear(x, f"attn_{part}", self.width, bias=self.biased) for part in "qkv"]
 
-    def block(self, graph: EncoderGraph, x: Node, rope: GridRope | None = None) -> Node:
-        """The vision transformer's usual layer: norms first, and a bias on everything."""
+    def feed_forward(self, x: Node) -> Node:
+        return mlp(x, self.activation, bias=self.biased)
+
+    def block(self, graph: EncoderGraph, x: Node, rope: GridRope | None = None, **attention: Any) -> Node:
+        """The vision transformer's usual layer. `attention` holds further options of `EncoderGraph.attend`."""
         q, k, v = self.qkv(self.norm(x, "ln1"))
-        x = x + linear(graph.attend(q, k, v, self.heads, rope), "attn_out", self.width, bias=True)
-        return graph.tap(x + mlp(self.norm(x, "ln2"), self.activation, bias=True))
+        x = x + linear(graph.attend(q, k, v, self.heads, rope, **attention), "attn_out", self.width, bias=self.biased)
+        return graph.tap(x + self.feed_forward(self.norm(x, "ln2")))
+
+
+class GatedTower(Tower):
+    """With a decoder's blocks: RMSNorm, and a gated feed-forward network."""
+
+    def norm(self, x: Node, name: str) -> Node:
+        return rms_norm(x, name, self.eps)
+
+    def feed_forward(self, x: Node) -> Node:
+        return gated_mlp(x, self.activation, bias=self.biased)

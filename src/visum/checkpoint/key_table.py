@@ -103,7 +103,8 @@ class KeyTable:
             value = default = default(so_far) if callable(default) else default
             if isinstance(source, str):
                 home = files.root(cls.section) if source.startswith(_ABSOLUTE) else settings
-                value = getattr(home, _GETTERS[entry.type])(source, default)
+                least = {"minimum": 0} if entry.type is int and default == 0 else {}  # a count of optional parts
+                value = getattr(home, _GETTERS[entry.type])(source, default, **least)
             elif source:
                 value = source(Reading(files, settings, so_far, default))
             setattr(so_far, entry.name, value)

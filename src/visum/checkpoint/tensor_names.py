@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from visum.ops.tensor import Tensor
 
 # Versions of transformers nest the same modules under different runs of these.
-_WRAPPERS = re.compile(r"(?:(?:model|language_model|text_model|vision_tower|vision_model|visual)\.)*")
+_WRAPPERS = re.compile(r"(?:(?:model|language_model|text_model|vision_tower|vision_model|vision_encoder|visual)\.)*")
 _NUMBER = re.compile(r"(?:(?<=layers\.)|(?<=blocks\.)|(?<=_list\.))\d+")
+_EXPERT = re.compile(r"(?<=experts\.)\d+")
 
 
 def layer_names(checkpoint_prefix: str, gguf_prefix: str, names: Mapping[str, str]) -> dict[str, str]:
@@ -15,13 +16,16 @@ def layer_names(checkpoint_prefix: str, gguf_prefix: str, names: Mapping[str, st
 
 
 def rename(tensors: Mapping[str, Tensor], names: Mapping[str, str]) -> dict[str, Tensor]:
-    """`names` maps modules, with N for a layer's number. A tensor that it lacks keeps its name, to be reported."""
+    """`names` maps modules, with N for a layer's number and E for an expert's. Any other tensor keeps its name."""
     renamed = {}
     for name, tensor in tensors.items():
         bare = _WRAPPERS.sub("", name, count=1)
         module, kind = bare.rsplit(".", 1) if bare.endswith((".weight", ".bias")) else (bare, None)
         number = _NUMBER.search(module)
-        target = names.get(_NUMBER.sub("N", module))
+        expert = _EXPERT.search(module)
+        target = names.get(_EXPERT.sub("E", _NUMBER.sub("N", module)))
+        if target and expert:
+            target = target.replace("E", expert[0])
         if target:
             target = (target.replace("N", number[0]) if number else target) + (f".{kind}" if kind else "")
         renamed[target if target and target not in renamed else name] = tensor

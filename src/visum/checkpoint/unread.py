@@ -35,7 +35,8 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 _INERT = re.compile(
     r"""_.* | .*(_token_id|_token_index|_token|dropout|_dropout_prob|_init|_init_scale|dtype|_class|_version)
     | architectures | auto_map | model_type | image_processor_type | feature_extractor_type | transformers\.js_config
-    | vocab_size | intermediate_size | projection_dim | projector_hidden_size | feed_forward_length | tie_word_embeddings
+    | vocab_size | intermediate_size | projection_dim | projector_hidden_size | feed_forward_length
+    | tie_word_embeddings
     | initializer_(range|factor) | use_cache | pretraining_tp | ignore_index | drop_path_rate | name_or_path
     | (use_)?(gradient|reentrant)_checkpointing | neftune_noise_alpha | unsloth_fixed | cache_implementation
     | id2label | label2id | problem_type | finetuning_task | task_specific_params | prefix | is_decoder | torchscript
@@ -53,10 +54,10 @@ _INERT = re.compile(
 
 def check_unread_keys(files: ModelFiles, inert: str) -> list[str]:
     """Raise for an unread key that changes the answer, and return the unknown ones. `inert` is the family's own."""
-    unknown = []
+    unknown, top, text = [], files.section("top"), files.section("text")  # the top level can have stale copies
     for settings in _all_settings(files):
         for name in settings.unread():
-            if re.fullmatch(inert, name):
+            if re.fullmatch(inert, name) or (not files.is_gguf and settings is top is not text and name in text):
                 continue
             if name in _NEUTRAL:
                 settings.require(name, *_NEUTRAL[name])

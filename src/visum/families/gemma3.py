@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from visum.architectures.gemma3 import Gemma3Text, add_one
+from visum.architectures.decoder import add_one
+from visum.architectures.gemma3 import Gemma3Text
 from visum.architectures.projector import MERGE_KEY, Projector
 from visum.architectures.siglip import Siglip
 from visum.checkpoint.model_files import ModelFiles

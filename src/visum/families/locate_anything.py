@@ -1,89 +1,19 @@
 """LocateAnything: MoonViT at the picture's own size, the Eagle MLP and Qwen2.5, answering in boxes and points."""
 
-import math
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 from visum.architectures.moonvit import MoonVit
 from visum.architectures.projector import MERGE_KEY, MlpProjector
 from visum.architectures.qwen2 import Qwen2
-from visum.checkpoint.key_table import Reading, key
 from visum.checkpoint.model_files import ModelFiles
-from visum.errors import ImageError
 from visum.families.base import Family, Vision
 from visum.grounding.box_tokens import BoxTokens
 from visum.grounding.locate_anything import LOCATE_ANYTHING
-from visum.media.resample import Size, resize_with_pillow
-from visum.ops.backend import HostBackend
-from visum.ops.tensor import Bytes
-from visum.preprocessing.plan import ImagePlan, Preprocessing
+from visum.preprocessing.native_size import NativeSize
 from visum.text.parts import Image, Part, Text
 from visum.text.template import ChatTemplate
-
-_LONGEST_SIDE = 511  # in patches: the reference's table of rotations ends there
-
-
-def _gguf_patch_limit(reading: Reading) -> int:
-    area = int(reading.so_far.patch**2)
-    return reading.settings.integer("image_max_pixels", 25600 * area, minimum=area) // area
-
-
-def _pixel_limits(settings: "NativeSize") -> dict[str, Any]:
-    return {"image_min_pixels": (2 * settings.patch) ** 2, "image_max_pixels": settings.patch_limit * settings.patch**2}
-
-
-@dataclass(frozen=True, kw_only=True)
-class NativeSize(Preprocessing):
-    only = {"merge_kernel_size": ([2, 2],)}
-    inert_keys = "image_min_pixels"
-
-    patch: int
-    patch_limit: int = key("in_token_limit", _gguf_patch_limit, 25600, write=_pixel_limits)
-
-    def edge_sizes(self) -> list[Size]:
-        unit, table = 2 * self.patch, 64 * self.patch  # whole tokens; rounded up; the position table kept; enlarged
-        return [(8 * unit, 6 * unit), (8 * unit + 1, 6 * unit - 1), (table, 2 * unit), (table + 1, 2 * unit)]
-
-    def plans(self, size: Size, budget: int | None) -> Iterator[ImagePlan]:
-        limit = self.patch_limit
-        if budget is None or math.prod(self.sizes(size, limit)[1]) <= budget * (2 * self.patch) ** 2:
-            yield self._plan(size, limit)
-            return
-        # Sides are rounded up, so the limit comes down until the tokens fit.
-        limit = min(limit, 4 * budget)
-        while limit:
-            if max(self.sizes(size, limit)[1]) <= _LONGEST_SIDE * self.patch:
-                yield self._plan(size, limit)
-            limit = limit * 99 // 100
-        # A strip thinner than a patch counts as no patches, so no limit scales it: it becomes one line of tokens.
-        long_side = 2 * self.patch * min(budget, _LONGEST_SIDE // 2)
-        yield self._plan((long_side, 1) if size[0] > size[1] else (1, long_side), self.patch_limit)
-
-    def sizes(self, size: Size, limit: int) -> tuple[Size, Size]:
-        """The picture scaled into the limit of patches, and then stretched up to whole tokens."""
-        width, height = size
-        patches, unit = (width // self.patch) * (height // self.patch), 2 * self.patch
-        if patches > limit:
-            scale = math.sqrt(limit / patches)
-            width, height = max(1, int(width * scale)), max(1, int(height * scale))
-        return (width, height), (math.ceil(width / unit) * unit, math.ceil(height / unit) * unit)
-
-    def _plan(self, size: Size, limit: int) -> ImagePlan:
-        scaled, view = self.sizes(size, limit)
-        if max(view) > _LONGEST_SIDE * self.patch:
-            longest = (_LONGEST_SIDE - 1) * self.patch
-            raise ImageError(
-                f"a {size[0]}x{size[1]} picture is too long for LocateAnything, which takes up to {longest} pixels "
-                "a side. Crop it or scale it down."
-            )
-
-        def cut(pixels: Bytes, backend: HostBackend) -> list[Bytes]:
-            return [resize_with_pillow(resize_with_pillow(pixels, scaled, "bicubic"), view, "bicubic")]
-
-        return ImagePlan(("<img>", math.prod(view) // (2 * self.patch) ** 2, "</img>"), (view,), cut)
 
 
 class LocateAnything(Family):

@@ -1,6 +1,10 @@
 """Qwen3-VL: the picture near its own size, three-axis positions, and DeepStack."""
 
+from typing import ClassVar
+
+from visum.architectures.decoder import Decoder
 from visum.architectures.qwen3 import Qwen3VlText
+from visum.architectures.qwen3_moe import Qwen3VlMoeText
 from visum.architectures.qwen3_vit import Qwen3Merger, Qwen3Vit
 from visum.checkpoint.model_files import ModelFiles
 from visum.families.base import Family, Vision
@@ -11,9 +15,9 @@ from visum.text.named_templates import CHATML
 
 class Qwen3Vl(Family):
     name = "Qwen3-VL"
-    model_types = ("qwen3_vl",)
+    model_types = ("qwen3_vl", "qwen3_vl_moe")
     projector_type = "qwen3vl_merger"
-    decoders = (Qwen3VlText,)
+    decoders: ClassVar[tuple[type[Decoder], ...]] = (Qwen3VlText, Qwen3VlMoeText)
     tensor_names = Qwen3Vit.tensor_names | Qwen3Merger.tensor_names
     end_token = "<|im_end|>"
     other_end_tokens = ("<|endoftext|>",)
@@ -26,9 +30,10 @@ class Qwen3Vl(Family):
 
     @classmethod
     def read_vision(cls, files: ModelFiles) -> Vision:
-        tower = Qwen3Vit.read(files)
+        tower = cls.read_tower(files)
         merger = Qwen3Merger.read(files, deepstack=tower.deepstack)
-        if not files.is_gguf:
-            files.section("processor").require("patch_size", tower.patch)
-            files.section("processor").require("merge_size", merger.merge)
-        return tower, merger, SmartResize.read(files, unit=tower.patch * merger.merge)
+        return tower, merger, SmartResize.for_tower(files, tower.patch, merger.merge)
+
+    @classmethod
+    def read_tower(cls, files: ModelFiles) -> Qwen3Vit:
+        return Qwen3Vit.read(files)

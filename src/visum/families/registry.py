@@ -17,8 +17,18 @@ BUILT_IN = {
     "nanollava.NanoLlava": "llava-qwen2 mlp",
     "llava.Llava": "llava llava_next mlp",
     "locate_anything.LocateAnything": "locateanything",
-    "qwen3_vl.Qwen3Vl": "qwen3_vl qwen3vl_merger",
+    "qwen2_vl.Qwen2Vl": "qwen2_vl qwen2vl_merger",
+    "qwen2_vl.Qwen25Vl": "qwen2_5_vl qwen2.5vl_merger",
+    "qwen35.Qwen35": "qwen3_5 qwen3_5_moe qwen3vl_merger",
+    "qwen3_vl.Qwen3Vl": "qwen3_vl qwen3_vl_moe qwen3vl_merger",
     "gemma3.Gemma3": "gemma3",
+    "gemma4.Gemma4": "gemma4 gemma4v",
+    "gemma4.Gemma4Unified": "gemma4_unified gemma4uv",
+    "kimi_vl.KimiVl": "kimi_vl kimivl",
+    "lighton_ocr.LightOnOcr": "lighton_ocr mistral3 lightonocr",
+    "mistral3.Mistral3": "mistral3 pixtral",
+    "paddleocr_vl.PaddleOcrVl": "paddleocr_vl paddleocr",
+    "glm_ocr.GlmOcr": "glm_ocr glm4v",
 }
 ENTRY_POINTS = "visum.families"
 FORMAT_KEY, FORMAT_VERSION = "visum.format_version", 1  # of the `visum.` keys in converted files

@@ -23,10 +23,10 @@ def head_linear(x: Node, name: str, heads: int, outputs: int | None = None) -> N
     return x.graph.add(ops.HeadLinear(x.like(heads * weight.shape[1]), x.value, weight))
 
 
-def rms_norm(x: Node, name: str | None, eps: float, size: int | None = None) -> Node:
-    """Over the row, or over each head of `size`. Without a name there is no weight."""
+def rms_norm(x: Node, name: str | None, eps: float, size: int | None = None, *, weight: Tensor | None = None) -> Node:
+    """Over the row, or over each head of `size`. Without a name the weight is the given one, or none."""
     size = size or x.width
-    weight = x.graph.weight(f"{name}.weight", size) if name else None
+    weight = x.graph.weight(f"{name}.weight", size) if name else weight
     return x.graph.add(ops.Norm(x.like(), x.value, Normalisation(size, eps, weight)))
 
 

@@ -1,5 +1,7 @@
 """What a decoder's forward pass is recorded on: a step's ids, image rows, positions and masks."""
 
+import numpy as np
+
 from visum.layers.blocks import matmul
 from visum.layers.graph import Graph, Node, gather
 from visum.layers.rope import Rope
@@ -26,6 +28,14 @@ class DecoderGraph(Graph[Step]):
         """Each token's embedding, times the scale, and the first part of each image row as it is."""
         given = self.image_rows[: self.table.shape[1]]
         return self.add(ops.Embed(self.ids.like(given.width), self.ids.value, self.table, given.value, token_scale))
+
+    def look_up(self, table: Tensor) -> Node:
+        """Each token's row of a further table. An image row counts as token 0."""
+        ids = self.input("text ids", "rows", 1, lambda step: np.maximum(step.ids(), 0), integer=True)
+        nothing = self.input(
+            "no rows", "no rows", table.shape[1], lambda step: np.empty((0, table.shape[1]), np.float32)
+        )
+        return self.add(ops.Embed(ids.like(table.shape[1]), ids.value, table, nothing.value))
 
     def spread_image_rows(self, columns: Node) -> Node:
         """Some columns of `image_rows` at their rows of the step, with zeros at text rows."""

@@ -21,7 +21,7 @@ def route(
     expert_scales: str | None = None,
 ) -> Node:
     """Each row's experts and their shares, as the op Route defines them. The two options name tensors."""
-    if chosen > experts:
+    if not 0 < chosen <= experts:
         raise x.graph.weights.damaged(f"{chosen} experts cannot be chosen from {experts}")
     weight = x.graph.weight("ffn_gate_inp.weight", experts, x.width)
     bias, scales = (x.graph.weight(name, experts) if name else None for name in (choice_bias, expert_scales))

@@ -29,6 +29,10 @@ class Recorder:
     def has(self, name: str) -> bool:
         return self._prefix + name in self.weights
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Empty if there is no such tensor."""
+        return self.weights.tensors[self._prefix + name].shape if self.has(name) else ()
+
     def constant(self, vector: Tensor) -> "Node":
         return self.add(ops.Constant(Value(ops.ONE_ROW, vector.shape[0]), vector))
 

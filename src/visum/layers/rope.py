@@ -63,6 +63,7 @@ class Rope:
         exponents = np.arange(0, self.size, 2, dtype=np.float32) / np.float32(self.size)
         plain: Floats = 1 / (self.base ** exponents.astype(np.float64)).astype(np.float32)
         scaled: Floats = plain / np.float32(self.linear_factor) / np.array(self.divisors or 1, np.float32)
+        scaled[scaled < 1e-20] = 0  # a huge divisor stands for a pair that does not turn
         return self.yarn.scaled(scaled, self.base) if self.yarn else scaled
 
     @cached_property
@@ -88,6 +89,8 @@ class GridRope:
     base: float
     pairing: Pairing
     first_axis: Literal["row", "column"]
+    alternating: bool = False  # the axes take turns, and do not have a half each
+    staggered: bool = False  # the second axis's frequencies lie between the first's
 
     def __post_init__(self) -> None:
         if self.size % 4:
@@ -95,9 +98,10 @@ class GridRope:
 
     def rotation(self, cells: Ints) -> Floats:
         """`cells` is [patches, 2]: each one's row and column."""
-        frequencies = (self.base ** (-np.arange(0, self.size, 4) / self.size)).astype(np.float32)
+        steps = np.arange(0, self.size, 4) + np.array([[0], [2 * self.staggered]])
         ordered = cells if self.first_axis == "row" else cells[:, ::-1]
-        return _rotation((ordered.astype(np.float32)[:, :, None] * frequencies).reshape(len(cells), -1))
+        angles = ordered.astype(np.float32)[:, :, None] * (self.base ** (-steps / self.size)).astype(np.float32)
+        return _rotation((angles.swapaxes(1, 2) if self.alternating else angles).reshape(len(cells), -1))
 
 
 def llama3_divisors(rope: Rope, factor: float, low: float, high: float, original_context: int) -> tuple[float, ...]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -83,12 +84,24 @@ class Tensor:
 
         return self.derived(self.type, (self.shape[0], *shape), read, [self])
 
+    def take_columns(self, columns: slice | Ints) -> "Tensor":
+        """Of a matrix, when it is read: in its own type if that has no blocks, and else in float32."""
+        kind, count = self.type if self.type.block == 1 else F32, len(np.arange(self.shape[1])[columns])
+
+        def read(rows: Ints) -> Bytes:
+            return np.ascontiguousarray(self._entries(rows)[:, columns]).view(np.uint8)
+
+        return self.derived(kind, (self.shape[0], count), read, [self])
+
     def transposed(self) -> "Tensor":
-        """A copy of a matrix: in its own type if that has no blocks, and else in float32."""
+        """A copy of a matrix, of the type that `take_columns` gives."""
+        data = np.ascontiguousarray(self._entries(slice(None)).T).view(np.uint8).reshape(-1)
+        return Tensor(self.type if self.type.block == 1 else F32, self.shape[::-1], data, self.release)
+
+    def _entries(self, rows: slice | Ints) -> NDArray[Any]:
         if self.type.block > 1:
-            return Tensor.from_floats(self.to_float().T)
-        entries = np.ascontiguousarray(self.stored()).view(f"V{self.type.block_bytes}")
-        return Tensor(self.type, self.shape[::-1], np.ascontiguousarray(entries.T).view(np.uint8).reshape(-1))
+            return self.to_float(rows)
+        return np.ascontiguousarray(self.stored(rows)).view(f"u{self.type.block_bytes}")
 
     def reshape(self, *shape: int) -> "Tensor":
         return replace(self, shape=shape, data=self.stored().reshape(-1), row_order=None, reader=None)

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from visum.checkpoint.key_table import Reading, key
+from visum.checkpoint.model_files import ModelFiles
 from visum.errors import ImageError, ModelError
 from visum.media.resample import Filter, Size, resize
 from visum.preprocessing.plan import ImagePlan, Preprocessing, filter_key
@@ -14,7 +15,7 @@ _THINNEST = 200  # the reference's limit
 _MOST_PIXELS = 1 << 28
 
 
-def area_key(name: str, edge: str, default: int) -> Any:
+def area_key(name: str, edge: str, default: int, *, frames: int = 1, gguf_default: int | None = None) -> Any:
     """`size` calls its areas edges. `min_pixels` and `max_pixels`, where present, win over it."""
 
     def in_checkpoint(reading: Reading) -> int:
@@ -22,9 +23,9 @@ def area_key(name: str, edge: str, default: int) -> Any:
         stated = [
             home.integer(own) for home, own in ((reading.settings, name), (size, name), (size, edge)) if own in home
         ]
-        return stated[0] if stated else size.integer(edge, int(reading.default))
+        return (stated[0] if stated else size.integer(edge, default)) // frames
 
-    return key(in_checkpoint, f"image_{name}", default)
+    return key(in_checkpoint, f"image_{name}", gguf_default or default)
 
 
 def smart_size(size: Size, unit: int, least: int, most: int) -> Size:
@@ -52,9 +53,20 @@ class SmartResize(Preprocessing):
         if self.min_pixels > _MOST_PIXELS:
             raise ModelError(f"the model's settings enlarge pictures to {self.min_pixels} pixels. Check the files.")
 
+    @classmethod
+    def for_tower(cls, files: ModelFiles, patch: int, merge: int) -> Self:
+        files.section("processor").require("patch_size", patch)
+        files.section("processor").require("merge_size", merge)
+        return cls.read(files, unit=patch * merge)
+
+    def enlarged(self, size: Size) -> Size:
+        """Some references first scale up a picture with a side under one token."""
+        return size
+
     def plans(self, size: Size, budget: int | None) -> Iterator[ImagePlan]:
         if max(size) > _THINNEST * min(size):
             raise ImageError(f"a {size[0]}x{size[1]} picture is too thin for this model. Crop it to {_THINNEST} to 1.")
+        size = self.enlarged(size)
         yield self._plan(smart_size(size, self.unit, self.min_pixels, self.max_pixels))
         if budget is not None:  # as if max_pixels were lower. A side that was raised to one token needs the cut
             scale = math.sqrt(budget * self.unit**2 / math.prod(size))

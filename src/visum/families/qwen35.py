@@ -1,0 +1,23 @@
+"""Qwen3.5 and its successors of the same type: Qwen3-VL's tower without DeepStack, and a decoder with delta nets."""
+
+from visum.architectures.qwen3_vit import Qwen3Vit
+from visum.architectures.qwen35 import Qwen35MoeText, Qwen35Text
+from visum.checkpoint.folder import Checkpoint
+from visum.checkpoint.model_files import ModelFiles
+from visum.checkpoint.pairing import GgufPair
+from visum.families.qwen3_vl import Qwen3Vl
+
+
+class Qwen35(Qwen3Vl):
+    name = "Qwen3.5"
+    model_types = ("qwen3_5", "qwen3_5_moe")
+    decoders = (Qwen35Text, Qwen35MoeText)
+
+    @classmethod
+    def recognises(cls, source: Checkpoint | GgufPair) -> bool:
+        ours = isinstance(source, Checkpoint) or any(source.text.architecture == d.architecture for d in cls.decoders)
+        return ours and super().recognises(source)
+
+    @classmethod
+    def read_tower(cls, files: ModelFiles) -> Qwen3Vit:
+        return Qwen3Vit.read(files, {"deepstack": ()})
