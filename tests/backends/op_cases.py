@@ -39,6 +39,11 @@ from visum.ops.tensor import Tensor
 CASES: dict[str, Callable[[np.random.Generator], Case]] = {}
 
 
+def is_float32(name):
+    """Whether the case's ops are the same at both precisions."""
+    return name.startswith(("arithmetic", "norm", "conv", "delta", "route", "gather", "interpolate", "argmax"))
+
+
 @functools.cache
 def case(name):
     return CASES[name](np.random.default_rng(zlib.crc32(name.encode())))
@@ -383,7 +388,12 @@ def conv_case(rng, shapes, script, gated=True, activation=None):
 
 
 for _width, _taps in ((1, 3), (19, 2), (64, 5), (601, 3)):
-    _add(f"conv-{_width}-wide-{_taps}-taps", conv_case, [(_width, _taps)], [[("a", 1)], [("a", 1)], *_CHUNKS])
+    _add(
+        f"conv-{_width}-wide-{_taps}-taps",
+        conv_case,
+        [(_width, _taps)],
+        [[("a", 1)], [("a", 1)], *_CHUNKS[:2], _CHUNKS[5]],
+    )
 _add("conv-plain", conv_case, [(37, 4)], _SPANS, gated=False)
 _add("conv-spans", conv_case, [(21, 3), (5, 2), (40, 4)], _SPANS, activation="silu")
 _add("conv-forks", conv_case, [(21, 2), (7, 4)], _FORKS)

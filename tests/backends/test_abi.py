@@ -85,14 +85,24 @@ def code(mirror):
     return 8 * ctypes.sizeof(mirror) + (kinds | {ctypes.c_int32: 3, ctypes.c_int64: 3}).get(mirror, 4)
 
 
+def fields_of(mirror):
+    for field, kind in mirror._fields_:
+        offset = getattr(mirror, field).offset
+        if (mirror, field) == (abi.Experts, "matrices"):  # the header names each
+            for index, name in enumerate(("gate", "up", "down")):
+                yield name, abi.Matrix, offset + index * ctypes.sizeof(abi.Matrix)
+        else:
+            yield field, kind, offset
+
+
 def claims():
     """What abi.py believes about everything that the header declares, as C++ conditions."""
     header = HEADER.read_text()
     for name in re.findall(r"^struct (\w+)(?: : Op)? \{$", header, re.MULTILINE):
         mirror = getattr(abi, name)
         yield f"sizeof({name}) == {ctypes.sizeof(mirror)}"
-        for field, kind in mirror._fields_:
-            yield f"offsetof({name}, {field}) == {getattr(mirror, field).offset}"
+        for field, kind, offset in fields_of(mirror):
+            yield f"offsetof({name}, {field}) == {offset}"
             yield f"code<decltype({name}::{field})>() == {code(kind)}"
     for name in re.findall(r"^VISUM_API .*?(visum_\w+)\(", header, re.MULTILINE):
         codes = ", ".join(str(code(kind)) for kind in (abi._SIGNATURES | {"visum_abi_version": [ctypes.c_int32]})[name])

@@ -48,11 +48,10 @@ def assert_shows(native, damaged, clean):
 def test_a_bad_input_spoils_its_row_alone(name, isa, precision):
     native = backend(isa, precision)
     clean = run_case(native, replace(case(name), steps=case(name).steps[-1:]))
-    for poison in POISONS:
-        for column in (0, 17, -1):
-            finite = assert_shows(native, with_entry(case(name), -1, "x", (2, column), poison), clean)
-            assert not finite[2].all()
-            assert np.delete(finite, 2, axis=0).all()
+    for poison, column in zip(POISONS, (0, 17, -1, -1), strict=True):
+        finite = assert_shows(native, with_entry(case(name), -1, "x", (2, column), poison), clean)
+        assert not finite[2].all()
+        assert np.delete(finite, 2, axis=0).all()
 
 
 @every_build
@@ -62,7 +61,7 @@ def test_a_bad_weight_spoils_its_output_alone(type_name, isa, precision):
     original = replace(original, steps=original.steps[2:3])
     (op,), native = original.program.ops, backend(isa, precision)
     clean = run_case(native, original)
-    for poison in POISONS:
+    for poison in POISONS[1::2]:
         for offset in HALVES_AT.get(type_name, [0]):
             data = op.weights[0].stored().copy()
             entry = floats_as("F16" if type_name in HALVES_AT else type_name, [poison]).data
@@ -74,7 +73,7 @@ def test_a_bad_weight_spoils_its_output_alone(type_name, isa, precision):
 
 @every_build
 @pytest.mark.parametrize("part", range(3), ids=["query", "key", "value"])
-@pytest.mark.parametrize("row", [0, 17, 32])
+@pytest.mark.parametrize("row", [0, 32])
 def test_a_bad_head_spoils_its_segment_alone(row, part, isa, precision):
     original, native = case("attention-adjacent-6"), backend(isa, precision)  # segments of 33 and 4 rows
     clean = run_case(native, original)

@@ -3,15 +3,23 @@
 import numpy as np
 import pytest
 from backends.harness import run_case
-from backends.native import backend, every_build, every_instruction_set, rounding_of
-from backends.op_cases import CASES, assert_close, case
+from backends.native import backend, every_instruction_set, rounding_of
+from backends.op_cases import CASES, assert_close, case, is_float32
 
 from visum.backends.numpy import NumpyBackend
 from visum.ops.backend import Taps
 
 
-@every_build
-@pytest.mark.parametrize("name", CASES)
+def needs_exact(name):
+    """The limits of integer arithmetic are met only in `fast`, and other ops do not differ in `exact`."""
+    return not (is_float32(name) or name.startswith("embed") or name.endswith(("-extreme", "-lossless")))
+
+
+@every_instruction_set
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [*((name, "fast") for name in CASES), *((name, "exact") for name in filter(needs_exact, CASES))],
+)
 def test_op(name, isa, precision):
     native = backend(isa, precision)
     assert not any(map(native.declines, case(name).program.ops))

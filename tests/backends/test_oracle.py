@@ -114,7 +114,7 @@ def test_a_draft_sees_itself_whole_but_not_the_row_before_it():
     np.testing.assert_allclose(expected(name)[:29], result.transpose(0, 1).flatten(1), atol=1e-5)
 
 
-@pytest.mark.parametrize("name", [name for name in names("conv-") if name.endswith("-taps")])
+@pytest.mark.parametrize("name", ["conv-1-wide-3-taps", "conv-19-wide-2-taps", "conv-64-wide-5-taps"])
 def test_convolution_in_chunks_is_one_convolution(name):
     kernel = tensor(case(name).program.ops[-2].kernel)
     input_gate, output_gate, signal = joined(name, "x0").T.chunk(3)

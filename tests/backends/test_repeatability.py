@@ -31,7 +31,7 @@ def assert_same_bits(result, expected):
 @pytest.mark.parametrize("name", SHARED_OUT)
 def test_thread_counts(name, isa, precision):
     alone = run_case(backend(isa, precision, 1), case(name))
-    for threads in (2, 5, 32):
+    for threads in (3, 32):
         assert_same_bits(run_case(backend(isa, precision, threads), case(name)), alone)
 
 

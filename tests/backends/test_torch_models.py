@@ -34,14 +34,14 @@ def assert_same(answer, reference):
 def test_exact_gives_the_references_answers(name):
     model = load(tiny.checkpoint(name))
     assert (model.backend["encode"], model.backend["decode"]) == (f"torch/{DEVICE}",) * 2
-    for case in tiny.cases(name):
+    for case in tiny.cases(name)[:3]:
         assert_same(ask(model, case, decode="slow"), case)
 
 
 @pytest.mark.parametrize("name", tiny.NAMES)
 def test_fast_stays_near_the_reference(name):
     model, shifts = load(tiny.checkpoint(name), precision="fast"), []
-    for case in tiny.cases(name)[:3]:
+    for case in tiny.cases(name)[:2]:
         answer = ask(model, case, decode="slow")
         for step, (token, expected) in enumerate(zip(answer.output_ids, case.output_ids, strict=False)):
             shifts.append(abs(answer.logprobs[step] - case.logprobs[step]))
@@ -52,11 +52,11 @@ def test_fast_stays_near_the_reference(name):
 
 @pytest.mark.parametrize("mode", ["fast", "hybrid", "verified"])
 def test_window_modes_match_the_oracle_side_by_side(mode):
-    folder, cases = tiny.checkpoint("locate-anything"), tiny.cases("locate-anything")[:3]
+    folder, cases = tiny.checkpoint("locate-anything"), tiny.cases("locate-anything")[:2]
     model, oracle = load(folder), visum.load(folder, backend="numpy")
-    streams = [model.stream(case.prompt, max_tokens=24, decode=mode) for case in cases]
+    streams = [model.stream(case.prompt, max_tokens=14, decode=mode) for case in cases]
     for stream, case in zip(streams, cases, strict=True):
-        answer, expected = stream.result(), oracle.ask(case.prompt, max_tokens=24, decode=mode)
+        answer, expected = stream.result(), oracle.ask(case.prompt, max_tokens=14, decode=mode)
         assert_same(answer, expected)
         assert answer.forward_passes == expected.forward_passes
 

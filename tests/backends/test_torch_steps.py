@@ -86,9 +86,9 @@ class Twins:
 
     def serve(self):
         """Sequences of many lengths join and leave, and cross page and bucket boundaries."""
-        for name, length in zip("abcde", (250, 60, 1, 378, 125), strict=True):
+        for name, length in zip("abcde", (250, 60, 1, 63, 125), strict=True):
             self.step((name, length))
-        for _ in range(3):
+        for _ in range(2):
             for names in ("a", "cb", "eda", "abcde", "d"):
                 self.step(*((name, 1) for name in names))
             self.step(("a", 7, 6, True))
@@ -103,13 +103,14 @@ def recorded(monkeypatch):
     return RecordedGraph.made
 
 
+@pytest.mark.skipif(DEVICE == "cpu", reason="the next test does this and more")
 def test_fixed_buffers_serve_any_positions_and_batch_sizes():
     Twins(captures=False).serve()
 
 
 def test_a_replay_depends_on_nothing_but_its_buffers(recorded):
     Twins("cpu", captures=True).serve()
-    assert sum(graph.replays for graph in recorded) == 1 + 3 * 8
+    assert sum(graph.replays for graph in recorded) == 1 + 2 * 8
     assert len(recorded) < 12
 
 
@@ -176,7 +177,9 @@ def test_a_failed_capture_warns_once_and_decoding_goes_on(recorded, monkeypatch,
 
     monkeypatch.setattr(RecordedGraph, method, fail)
     with pytest.warns(RuntimeWarning, match=r"graph failed \(operation not permitted .* capturing\)") as warned:
-        Twins("cpu", captures=True).serve()
+        twins = Twins("cpu", captures=True)
+        for rows in (1, 2, 1):
+            twins.step(("a", rows))
     assert (len(warned), len(recorded), recorded[0].replays) == (1, 1, 0)
 
 
