@@ -75,7 +75,8 @@ class PaddleOcrVl(Family):
     end_token = "</s>"
     image_marker, image_token = "<|IMAGE_PLACEHOLDER|>".join(_MARKERS), "<|IMAGE_PLACEHOLDER|>"
     own_template = (
-        "<|begin_of_sentence|>{% for m in messages %}{% if m.role == 'assistant' %}{{ 'Assistant:\\n' + m.content }}</s>"
+        "<|begin_of_sentence|>{% for m in messages %}"
+        "{% if m.role == 'assistant' %}{{ 'Assistant:\\n' + m.content }}</s>"
         "{% else %}{{ ('User: ' if m.role == 'user' else '') + m.content + '\\n' }}{% endif %}{% endfor %}"
         "{{ 'Assistant:\\n' if add_generation_prompt }}"
     )
