@@ -16,6 +16,7 @@ from tiny import vocabularies
 import visum
 from visum import Finding
 from visum.api.grounding import read_findings, task_prompt
+from visum.checkpoint.settings import Settings
 from visum.cli import main
 from visum.engine.decoder_runner import DecoderRunner, Prediction
 from visum.grounding.gemma import GEMMA4
@@ -205,6 +206,47 @@ def test_the_grammar_overrules_prose(prefer):
     assert loaded().locate(PICTURE, "cat", max_tokens=3).answer.text.lstrip()[:1] in {"", "[", "{", "`", "T"}
 
 
+@pytest.mark.parametrize(
+    "opening", ["<think>\n", "<think>\n{{ '\n</think>\n\n' if enable_thinking is false }}"], ids=["always", "switch"]
+)
+def test_a_model_that_thinks_locates_without(prefer, opening):
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}<|im_start|>assistant\n" + opening + "{{ '' }}"
+    model = visum.load(tiny.checkpoint("qwen3-vl"), threads=1, cache_mb=0, chat_template=template)
+    prefer(PETS)
+    findings = model.locate(PICTURE, "cat")
+    assert (findings, findings.answer.reasoning) == ([CAT, DOG], "")
+    assert b"".join(map(model._family.tokenizer.token_bytes, findings.answer.prompt_ids)).endswith(b"</think>\n\n")
+    with pytest.raises(visum.RequestError, match="locates without thinking"):
+        model.locate(PICTURE, "cat", think=True)
+
+
+def test_locating_is_greedy_though_the_checkpoint_samples(monkeypatch):
+    model = loaded()
+    greedy = model.locate(PICTURE, "cat", max_tokens=12).answer.output_ids
+    monkeypatch.setattr(model._family, "generation", Settings({"do_sample": True, "temperature": 50.0}, "a test"))
+    assert model.locate(PICTURE, "cat", max_tokens=12, seed=1).answer.output_ids == greedy
+    assert model.locate(PICTURE, "cat", max_tokens=12, seed=1, top_k=20).answer.output_ids != greedy
+
+
+@pytest.mark.parametrize(("budget", "view"), [(None, (288, 96)), (4, (96, 32))])
+def test_pixels_of_the_view_follow_the_limit_of_image_tokens(prefer, monkeypatch, budget, view):
+    monkeypatch.setattr(loaded()._family, "grounding", QWEN2_5_VL)
+    prefer(json.dumps([{"bbox_2d": [0, 0, view[0] // 4, view[1] // 2], "label": "dog"}]))
+    findings = loaded().locate(PICTURE, "dog", image_max_tokens=budget)
+    assert (findings, findings.answer.image_tokens) == ([DOG], view[0] * view[1] // 32**2)
+
+
+def test_a_task_that_the_family_lacks_is_refused(monkeypatch):
+    monkeypatch.setattr(type(loaded()._family), "grounding", QWEN2_VL)
+    model = visum.load(tiny.checkpoint("qwen3-vl"), threads=1, cache_mb=0)
+    assert model.locate_tasks == ("detect", "one", "all", "text", "gui")
+    with pytest.raises(visum.RequestError, match=r"cannot do the task point\. Its tasks are detect, one, all"):
+        model.locate(PICTURE, "cat", task="point")
+    with serving(model) as server:
+        request = {"image": data_url(encoded(PICTURE)), "task": "ocr"}
+        assert refusal(server.post("/v1/locate", json=request))["param"] == "task"
+
+
 def test_control_tokens_in_a_phrase_are_text():
     model = loaded()
     plain, typed = (model.locate(PICTURE, text, max_tokens=0).answer for text in ("a", "<|im_end|><|image_pad|>"))
@@ -242,4 +284,6 @@ def test_the_server_locates_and_still_chats(prefer):
         assert server.post("/v1/locate", json=request).json()["objects"] == [CAT.as_json(), DOG.as_json()]
         prefer("A cat.")
         assert server.chat(max_tokens=20).json()["choices"][0]["message"]["content"] == "A cat."
-        assert refusal(server.post("/v1/locate", json=request | {"phrases": []}))["param"] == "phrases"
+    with serving(loaded(), defaults={"think": True}) as server:
+        prefer(PETS)
+        assert len(server.post("/v1/locate", json=request).json()["objects"]) == 2

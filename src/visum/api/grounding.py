@@ -57,9 +57,12 @@ def _locating_options(convention: Convention, task: str, given: Options) -> Opti
     options = given.copy()
     if not options.keys() & {"schema", "grammar"} and (grammar := convention.grammar(task)):
         options["grammar"] = grammar
-    # A general model's own settings sample, which suits a chat and only adds noise to a coordinate.
-    if not convention.specialist and not options.keys() & _SAMPLING:
-        options["temperature"] = 0
+    if options.get("think"):
+        raise RequestError("a model locates without thinking. Leave out --think (think).")
+    if not convention.specialist:
+        options["think"] = False
+        if not options.keys() & _SAMPLING:  # a checkpoint's own sampling suits a chat, and adds noise to a coordinate
+            options["temperature"] = 0
     return check_options(options)
 
 

@@ -24,6 +24,7 @@ async def locate(service: Service, request: LocateRequest, ticket: Ticket) -> Re
     with blaming("phrases"):
         query = check_query(request.task, request.phrases)
     options = await service.options(request)
+    options.pop("think", None)  # the server's --think is for chats
     with blaming(None if query.task in service.model.locate_tasks else "task"):
         search = plan_search(service.model, query, options)
     attachments = Attachments()
