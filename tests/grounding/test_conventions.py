@@ -19,11 +19,14 @@ from visum.api.grounding import read_findings, task_prompt
 from visum.checkpoint.settings import Settings
 from visum.cli import main
 from visum.engine.decoder_runner import DecoderRunner, Prediction
-from visum.grounding.gemma import GEMMA4
-from visum.grounding.kimi import KIMI_VL
-from visum.grounding.qwen import QWEN2_5_VL, QWEN2_VL, QWEN3_VL
+from visum.families.gemma4 import Gemma4
+from visum.families.kimi_vl import KimiVl
+from visum.families.qwen2_vl import Qwen2Vl, Qwen25Vl
+from visum.families.qwen3_vl import Qwen3Vl
+from visum.families.qwen35 import Qwen35
 
-CONVENTIONS = [QWEN2_VL, QWEN2_5_VL, QWEN3_VL, GEMMA4, KIMI_VL]
+CONVENTIONS = [family.grounding for family in (Qwen2Vl, Qwen25Vl, Qwen3Vl, Gemma4, KimiVl)]
+QWEN2_VL, QWEN2_5_VL, QWEN3_VL, GEMMA4, KIMI_VL = CONVENTIONS
 SIZE, VIEW = (300, 100), (280, 140)
 PICTURE = tiny.picture(*SIZE)
 CAT, DOG = Finding("cat", box=(30, 20, 150, 100)), Finding("dog", box=(0, 0, 75, 50))
@@ -36,7 +39,8 @@ DOG_MARKED = "<|object_ref_start|>dog<|object_ref_end|><|box_start|>(0,0),(250,5
 
 @cache
 def vocabulary():
-    tokenizer = vocabularies.byte_level("qwen2", ["<|im_end|>", *sorted(QWEN2_VL.answer_tokens)])
+    markers = [f"<|{name}_{side}|>" for name in ("object_ref", "box") for side in ("start", "end")]
+    tokenizer = vocabularies.byte_level("qwen2", ["<|im_end|>", *markers])
     return tokenizer, LLTokenizer(tokenizer.to_str(), eos_token=tokenizer.token_to_id("<|im_end|>"))
 
 
@@ -53,7 +57,7 @@ def allows(convention, task, text):
         (QWEN3_VL, "detect", PETS, [CAT, DOG]),
         (QWEN3_VL, "detect", json.dumps(json.loads(PETS[7:-3]), indent=4) + "\n", [CAT, DOG]),
         (QWEN3_VL, "one", '[{"label":"cat","bbox_2d":[100,200,500,1000]}]', [CAT]),
-        (QWEN3_VL, "one", CAT_JSON, [CAT]),
+        (Qwen35.grounding, "one", CAT_JSON, [CAT]),
         (QWEN3_VL, "gui", '```\n{\n"bbox_2d": [0, 0, 250, 500]\n}\n```', [Finding("", DOG.box)]),
         (QWEN3_VL, "all", '[{"bbox_2d": [500, 1200, 100, 200], "label": "cat"}]', [CAT]),
         (QWEN3_VL, "all", '[{"bbox_2d": [-5, -1, 250, 500], "label": "dog"}]', [DOG]),

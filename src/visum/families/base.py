@@ -180,7 +180,7 @@ class Family(ABC):
     @cached_property
     def answer_tokens(self) -> frozenset[str]:
         """The control tokens that carry meaning, and so show in an answer's text."""
-        return self.grounding.answer_tokens if self.grounding else frozenset()
+        return frozenset()
 
     @cached_property
     def box_tokens(self) -> BoxTokens | None:

@@ -13,6 +13,7 @@ from visum.checkpoint.key_table import key
 from visum.checkpoint.model_files import ModelFiles
 from visum.errors import ModelError
 from visum.families.base import Family, Vision
+from visum.grounding.gemma import GEMMA4
 from visum.media.resample import Filter, Size, resize
 from visum.preprocessing.plan import ImagePlan, Preprocessing, filter_key
 from visum.text.tokenizer import Tokenizer
@@ -77,6 +78,7 @@ class Gemma4(Family):
         "each picture is scaled to fill 280 tokens, and blocks of 3x3 patches are averaged",
         "a picture's rows see each other in local layers, unless the model has per-layer inputs",
     )
+    grounding = GEMMA4
 
     @classmethod
     def read_vision(cls, files: ModelFiles) -> Vision:

@@ -9,6 +9,7 @@ from visum.architectures.projector import MergerProjector
 from visum.architectures.tower import POSITION_TABLE, split_qkv
 from visum.checkpoint.model_files import ModelFiles
 from visum.families.base import Family, Vision
+from visum.grounding.kimi import KIMI_VL
 from visum.layers.rope import GridRope
 from visum.ops.tensor import Tensor
 from visum.preprocessing.native_size import NativeSize
@@ -50,6 +51,7 @@ class KimiVl(Family):
         "pictures are padded with black to whole tokens, within 4096 patches, or 16384 if the file's name has 2506",
         "the latent's epsilon is 1e-6, and the projector's GELU is the exact kind",
     )
+    grounding = KIMI_VL
 
     @classmethod
     def read_vision(cls, files: ModelFiles) -> Vision:

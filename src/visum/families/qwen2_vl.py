@@ -10,6 +10,8 @@ from visum.architectures.qwen2_vit import Qwen2Vit, Qwen25Vit
 from visum.architectures.rope_keys import rope_key
 from visum.checkpoint.model_files import ModelFiles
 from visum.families.base import Family, Vision
+from visum.grounding.convention import Convention
+from visum.grounding.qwen import QWEN2_5_VL, QWEN2_VL
 from visum.layers.rope import Rope
 from visum.preprocessing.smart_resize import SmartResize, area_key
 from visum.text.named_templates import CHATML
@@ -45,6 +47,7 @@ class Qwen2Vl(Family):
     )
     unrecorded = ("the tower's rope base is 10000, and the merger's GELU is the exact kind",)
     tower_class: ClassVar[type[Qwen2Vit]] = Qwen2Vit
+    grounding: ClassVar[Convention | None] = QWEN2_VL
 
     @classmethod
     def read_vision(cls, files: ModelFiles) -> Vision:
@@ -64,3 +67,4 @@ class Qwen25Vl(Qwen2Vl):
     model_types = ("qwen2_5_vl",)
     projector_type = "qwen2.5vl_merger"
     tower_class = Qwen25Vit
+    grounding = QWEN2_5_VL

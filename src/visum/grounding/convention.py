@@ -15,7 +15,6 @@ class Convention(ABC):
     separator: str = ", "  # between phrases
     scale: int | None = 1000  # the coordinate of the right and bottom edges. None: pixels of the resized picture
     y_first: bool = False
-    answer_tokens: frozenset[str] = frozenset()  # control tokens that `read` must see
     specialist: bool = False  # locating is the model's main use, and its own settings suit that
 
     def prompt(self, query: Query) -> str:

@@ -54,7 +54,6 @@ QWEN2_VL = _BoxMarkers(
         "text": 'Detect the bounding box of the text "{}".',
         "gui": "Detect the bounding box of {} on the screen.",
     },
-    answer_tokens=frozenset(f"<|{name}_{side}|>" for name in ("object_ref", "box") for side in ("start", "end")),
     pattern=re.compile(
         r"<\|object_ref_start\|>(?P<label>.*?)(?:<\|object_ref_end\|>|(?=<\|(?:object_ref|box)_start\|>|\Z))"
         rf"|<\|box_start\|>(?P<coordinates>{_CORNERS})<\|box_end\|>(?:{_GAP})?"

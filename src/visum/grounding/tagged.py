@@ -1,4 +1,7 @@
-"""Answers in which a tagged label comes before its tagged shapes."""
+"""Answers in which a tagged label comes before its tagged shapes.
+
+Tags that are control tokens must be among the family's `answer_tokens`, or the text will lack them.
+"""
 
 import re
 from collections.abc import Iterator
