@@ -58,6 +58,10 @@ def test_formulas_get_dollars_and_code_is_left_alone():
     assert content.blocks[0].text == "If $a_1 * \\{b_2 * c\\}$, \\(x\\):"
 
 
+def test_code_that_is_cut_short_ends_with_its_page():
+    assert from_markdown("Run:\n```sh\nls", SIZE).markdown == "Run:\n```sh\nls\n```"
+
+
 def test_lighton_keeps_prices_and_mends_formulas():
     answer = r"From \$5 to \$6, or \$5-\$6, where \$x^2\$ holds."
     assert LIGHTON_OCR.parse(answer, SIZE).markdown == answer.replace(r"\$x^2\$", "$x^2$")

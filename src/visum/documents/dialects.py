@@ -26,6 +26,8 @@ _UNTOLD = ("", "image", "figure")  # alternative texts that say nothing
 def from_markdown(answer: str, size: tuple[int, int]) -> Content:
     """Prose stays as the model wrote it. A link to a picture leads nowhere, and becomes a figure."""
     text = unfence(answer)
+    if len(re.findall("^```", text, re.M)) % 2:
+        text += "\n```"  # or the pages that follow would be shown as code
     blocks: list[Block] = []
     pieces: list[str] = []
     done, box = 0, None  # the box of a table comes before it
