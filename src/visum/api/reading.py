@@ -66,7 +66,9 @@ class Reading:
                 with turns.of(asked):
                     return runner.answer(lambda: asked.stream(prompt(), system=system, **options))
 
-            layout = source and (function_layout(source) if callable(source) else docling_layout(partial(ask, source)))
+            layout = None
+            if source is not None:
+                layout = function_layout(source) if callable(source) else docling_layout(partial(ask, source))
             dpi = self.dpi or PreferredDpi(recipe.dpi)
             return PageReader(recipe, dpi, self.options, partial(ask, model), runner.reading, layout)
 

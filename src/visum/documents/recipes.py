@@ -156,7 +156,7 @@ QWEN3_VL = Recipe(
     "qwen3-vl",
     (None, "qwenvl markdown"),
     suits=_family("Qwen3-VL"),
-    options={"temperature": 0, "image_max_tokens": 2048, "max_tokens": 8192},
+    options={"temperature": 0, "image_max_tokens": 2048, "max_tokens": 8192, "think": False},
 )
 QWEN = Recipe(
     "qwen",
