@@ -1,13 +1,15 @@
 """Models in Ollama's store, read-only. A manifest lists layers, which are kept as blobs/sha256-HEX."""
 
+import contextlib
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from visum.checkpoint.gguf_file import GgufFile
 from visum.checkpoint.ollama_preset import Preset, read_preset
-from visum.checkpoint.pairing import GgufPair, open_pair
+from visum.checkpoint.pairing import GgufPair, holds_tower, pair_with
 from visum.checkpoint.settings import Settings
 from visum.errors import ModelError
 
@@ -19,6 +21,8 @@ _OLDER_HOSTS = {"registry.ollama.ai": "ollama.com"}
 _DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
 _MEDIA_TYPE = "application/vnd.ollama.image."
 _RUNNERS = ("llamacpp", "ggml")  # those whose files are GGUF; the first has llama.cpp's keys and tensor names
+# Ollama's own builds whose Go template spells the maker's chat format. Later ones name a renderer instead.
+_MAKERS_FORMAT = ("gemma3", "qwen2.5vl", "mistral-small3.1", "mistral-small3.2", "ministral-3")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,18 +37,31 @@ def open_ollama(name: str, projector: Path | None) -> OllamaPair:
     digests = manifest.layers()
     if "adapter" in digests:
         raise ModelError(f"ollama:{name}: LoRA adapters are unsupported. Use a model with the adapter merged in.")
-    if "model" not in digests or not (projector or "projector" in digests):
+    if "model" not in digests:
         raise ModelError(
-            f"ollama:{name}: the manifest has no {'projector' if 'model' in digests else 'GGUF model'} layer, so this "
-            "is a text-only model or one in Ollama's own format. Use a GGUF pair from the hub, with -hf."
+            f"ollama:{name}: the manifest has no GGUF model layer. Use a GGUF pair from the hub, with -hf."
         )
 
     def blob(kind: str) -> Path:
         return manifest.blob(kind, digests[kind])
 
-    pair = open_pair(blob("model"), projector or blob("projector"))
+    text = GgufFile(blob("model"))
+    projector = projector or (blob("projector") if "projector" in digests else None)
+    if not (projector or holds_tower(text)):
+        raise ModelError(
+            f"ollama:{name}: the manifest has no projector layer and the model's file has no tower, so this is a "
+            "text-only model. Pull a tag that takes pictures."
+        )
+    pair = pair_with(text, projector)
+    if not holds_tower(text) and text.architecture.startswith("qwen3"):
+        from visum.checkpoint.ollama_layouts import tidy_pair
+
+        pair = GgufPair(*tidy_pair(pair.text, pair.mmproj))
+    host, namespace, model, _ = _canonical(*path.parts[-4:])
+    official = (host, namespace) == _DEFAULT_PARTS[:2] and model in _MAKERS_FORMAT and holds_tower(text)
+    layers = digests.keys() - {"template"} if official or manifest.has_renderer(digests) else digests.keys()
     system, params = (blob(kind) if kind in digests else None for kind in ("system", "params"))
-    return OllamaPair(**vars(pair), preset=read_preset(system, params, digests.keys()))
+    return OllamaPair(**vars(pair), preset=read_preset(system, params, layers))
 
 
 @dataclass(frozen=True)
@@ -59,7 +76,15 @@ class _Manifest:
         if manifest.get("manifests"):
             manifest = self._choose(self._objects(manifest, "manifests"))
         layers = self._objects(manifest, "layers")
-        return {str(layer.get("mediaType")).removeprefix(_MEDIA_TYPE): layer.get("digest") for layer in layers}
+        digests = {str(layer.get("mediaType")).removeprefix(_MEDIA_TYPE): layer.get("digest") for layer in layers}
+        config = manifest.get("config")
+        return digests | ({"config": config.get("digest")} if isinstance(config, dict) else {})
+
+    def has_renderer(self, digests: dict[str, Any]) -> bool:
+        """A renderer is the maker's chat format, built into Ollama. The template is then a placeholder."""
+        with contextlib.suppress(ModelError):  # nothing else needs the config
+            return bool(Settings.from_json(self.blob("config", digests.get("config"))).values.get("renderer"))
+        return False
 
     def blob(self, kind: str, digest: Any) -> Path:
         file = self._file(kind, digest)

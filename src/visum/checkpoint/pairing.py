@@ -34,6 +34,12 @@ def pair_with(text: GgufFile, mmproj: Path | None) -> GgufPair:
                 f"{model} is the projector and {mmproj} is the text model: the two are swapped. Swap them."
             )
         raise ModelError(f"{model}: this is a projector file. Give it as --mmproj, and the text model as -m.")
+    if holds_tower(text):
+        from visum.checkpoint.ollama_layouts import split_file
+
+        text, own = split_file(text)
+        if projector is None or projector.path.resolve() == model.resolve():
+            return GgufPair(text, own)
     if projector is None:
         return GgufPair(text, _find_projector(text))
     if projector.architecture != _PROJECTOR:
@@ -47,6 +53,11 @@ def pair_with(text: GgufFile, mmproj: Path | None) -> GgufPair:
             f"projector's is {_output_width(projector)}. Use the mmproj file that was published with this model."
         )
     return GgufPair(text, projector)
+
+
+def holds_tower(text: GgufFile) -> bool:
+    """Ollama's own files hold both parts."""
+    return any(name.startswith("v.") for name in text.tensors)
 
 
 def find_text_model(folder: Path) -> Path:
