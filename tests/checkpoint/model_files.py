@@ -29,7 +29,8 @@ def save_text_model(path, width=8, **options):
 
 
 def save_projector(path, width=8, output="mm.2.weight"):
-    return save_gguf(path, "clip", tensors={output: np.ones((width, 4), np.float32)})
+    stated = {} if output == "mm.2.weight" else {"clip.projector_type": "idefics3", "clip.vision.projection_dim": width}
+    return save_gguf(path, "clip", stated, {output: np.ones((width, 4), np.float32)})
 
 
 def save_checkpoint(folder, sharded=False, **config):

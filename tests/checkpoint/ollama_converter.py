@@ -52,8 +52,10 @@ HF_VISION = """vision.block_count num_hidden_layers  vision.embedding_length hid
 
 class Source:
     def __init__(self, folder):
-        self.folder, self.config = folder, self.json("config.json")
+        self.folder = folder
+        self.config = self.json("config.json")
         self.text, self.vision = self.config.get("text_config", self.config), self.config["vision_config"]
+        self.text = {"rms_norm_eps": 1e-5 if self.config["model_type"] == "glm_ocr" else 1e-6} | self.text
         self.rope = self.text.get("rope_parameters") or self.text.get("rope_scaling") or {}
         self.theta = float(self.text.get("rope_theta") or self.rope.get("rope_theta", 0))
         self.images = self.json("preprocessor_config.json")
@@ -346,7 +348,7 @@ def add_unrecorded(folder):
         names = """rope.local.freq_base rope_local_base_freq  rope.global.freq_base rope_theta
             attention.sliding_window_pattern sliding_window_pattern  visum.query_scalar query_pre_attn_scalar
             attention.layer_norm_rms_epsilon rms_norm_eps"""
-        extra = {key: value for key, value in keys(text, names).items() if value}
+        extra = {key: value for key, value in keys(text, names).items() if value not in (0, 1e-6)}
     elif kind == "gemma4":
         images = source.json("processor_config.json").get("image_processor", source.images)
         extra = {"visum.vision.max_soft_tokens": images.get("max_soft_tokens", 280)}
