@@ -113,10 +113,14 @@ def _existing(estimate: _Estimate, family: Family, recording: Recording) -> Iter
             if on_hub and (chosen := choose_pair([name, *projectors], None, need_projector=True)):
                 pair = GgufPair(text, GgufPreview(store, chosen[1]))
             else:
-                pair = pair_with(text, None if isinstance(source, Checkpoint) else source.mmproj.path)
+                pair = pair_with(text, _own_projector(source))
             other = open_family(pair)
             if _same_model(family, other) and (need := estimate.need(other.record())):
                 yield _spelling(store, name, on_hub.revision) if on_hub else shlex.quote(str(text.path)), need
+
+
+def _own_projector(source: Checkpoint | GgufPair) -> Path | None:
+    return source.mmproj.path if isinstance(source, GgufPair) and source.mmproj.path != source.text.path else None
 
 
 def _same_model(one: Family, other: Family) -> bool:
@@ -133,8 +137,8 @@ def _spelling(store: Store, name: str, revision: str) -> str:
 
 def _how_to_get(name: object, family: Family, mix: str) -> str:
     source = family.source
-    if isinstance(source, OllamaPair):
-        return f"pull a tag of the model that ends in {mix[0].lower()}{mix[1:]}"
+    if isinstance(source, OllamaPair) or not (isinstance(source, Checkpoint) or _own_projector(source)):
+        return f"have Ollama pull a tag of the model that ends in {mix[0].lower()}{mix[1:]}"
     if isinstance(source, Checkpoint):
         convert = f"visum convert {shlex.quote(str(name))}"
         if any(mix == written for written, _, _ in _MIXES):
