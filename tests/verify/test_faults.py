@@ -7,10 +7,14 @@ import pytest
 import tiny
 from PIL import Image
 
+from visum.architectures.qwen3_vit import Qwen3Vit
 from visum.engine.decoder_runner import DecoderRunner
+from visum.engine.prompt import PreparedPrompt
 from visum.families import lfm2_vl, llava, smolvlm
-from visum.layers.encoder_graph import EncoderGraph
+from visum.layers.encoder_graph import EncoderGraph, Grid
 from visum.layers.graph import gather
+from visum.layers.rope import GridRope
+from visum.layers.step import Step
 from visum.media import resample
 from visum.preprocessing import square
 
@@ -203,3 +207,48 @@ def test_wrong_mean_on_a_plain_picture(command, edited_pair, tmp_path):
         "Likely cause: the same pixels are normalised differently: visum's pixel mean is (0.4, 0.5, 0.5), "
         "and the reference's is (0.5, 0.5, 0.5).",
     ]
+
+
+def test_position_table_with_other_corners(verify, plain_table_resize):
+    assert_found(verify("qwen3-vl"), "position embeddings", "corner")
+
+
+def test_patches_turned_by_column_for_row(verify, monkeypatch):
+    rotation = GridRope.rotation
+    monkeypatch.setattr(GridRope, "rotation", lambda rope, cells: rotation(rope, cells[:, ::-1]))
+    assert_found(verify("qwen3-vl"), "tower block 1", "rotation")
+
+
+def test_deepstack_from_the_wrong_blocks(verify, monkeypatch):
+    forward = Qwen3Vit.forward
+    monkeypatch.setattr(Qwen3Vit, "forward", lambda tower, graph: forward(replace(tower, deepstack=(1, 2)), graph))
+    assert_found(verify("qwen3-vl"), "DeepStack rows", "other blocks")
+
+
+def test_damaged_deepstack_merger(verify, edited_pair):
+    pair = edited_pair("qwen3-vl", tensors={"v.deepstack.2.fc1.weight": np.flipud})
+    assert_found(verify("qwen3-vl", pair=pair), "DeepStack rows", "v.deepstack.2.fc1.weight")
+
+
+@pytest.mark.parametrize(("after_prompt", "stage"), [(False, "first logits"), (True, "answer")])
+def test_slots_for_positions(verify, monkeypatch, after_prompt, stage):
+    positions = PreparedPrompt.positions
+
+    def wrong(prompt, start, count):
+        return positions(prompt, start, count) if after_prompt and start < len(prompt.ids) else start
+
+    monkeypatch.setattr(PreparedPrompt, "positions", wrong)
+    assert_found(verify("qwen3-vl"), stage, "positions")
+
+
+@pytest.mark.parametrize("lost", [{"whole_pictures": False}, {"window": 20}])
+def test_wrong_mask(verify, monkeypatch, lost):
+    visible = Step.visible
+    monkeypatch.setattr(Step, "visible", lambda step, mask: visible(step, replace(mask, **lost)))
+    assert_found(verify("gemma-3"), "first logits", "what each row sees")
+
+
+def test_pooling_other_patches(verify, monkeypatch):
+    blocks = Grid.blocks
+    monkeypatch.setattr(Grid, "blocks", lambda grid, side: np.sort(blocks(grid, side), axis=None).reshape(-1, side**2))
+    assert_found(verify("gemma-3"), "projected rows", "merged in another order")

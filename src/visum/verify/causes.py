@@ -12,7 +12,7 @@ from visum.ops.span import IMAGE_ROW
 from visum.ops.tensor import Floats
 from visum.verify.file_differences import damaged_tensor
 from visum.verify.pixel_causes import pixel_cause, size_cause
-from visum.verify.stages import Stage, centred_logits
+from visum.verify.stages import Stage, centred_logits, left_out
 from visum.verify.tolerances import ANSWER, DEEPSTACK, IDS, LOGITS, PATCHES, PIXELS, POSITIONS, ROWS
 from visum.verify.trace import Trace, relative_error, row_errors
 
@@ -36,7 +36,8 @@ class Evidence:
         if stage.name == ROWS and found.features and expected.features and found.features != expected.features:
             own, theirs = (", ".join(map(str, states)) for states in (found.features, expected.features))
             return f"the wrong feature layer: visum projects the output of block {own}, and the reference {theirs}"
-        if damage := damaged_tensor(self.family, self.source, LOGITS if stage.name == ANSWER else stage.name):
+        suspects = {LOGITS if stage.name == ANSWER else stage.name, *left_out(found, expected)}
+        if damage := damaged_tensor(self.family, self.source, suspects):
             return f"{damage}. The file is damaged, or comes from another checkpoint"
         if np.isnan(stage.error):
             return "values are not numbers from here on: a weight is damaged, or the arithmetic overflowed"

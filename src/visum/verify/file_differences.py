@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
@@ -45,11 +45,11 @@ def _shown(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
-def damaged_tensor(family: Family, source: Family, stage: str) -> str | None:
-    """The first of a stage's tensors that is further from the checkpoint's than its type explains."""
+def damaged_tensor(family: Family, source: Family, stages: Container[str]) -> str | None:
+    """The first of some stages' tensors that is further from the checkpoint's than its type explains."""
     for name, tensor in family.record().weights.used.items():
         original = source.files.tensors.get(name)
-        if stage_of(name) != stage or original is None or original.shape[1:] != tensor.shape[1:]:
+        if stage_of(name) not in stages or original is None or original.shape[1:] != tensor.shape[1:]:
             continue
         rows, step = min(tensor.shape[0], original.shape[0]), max(1, _VALUES_AT_ONCE // math.prod(tensor.shape[1:]))
         squares = np.zeros(2)
