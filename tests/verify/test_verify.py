@@ -61,6 +61,22 @@ def test_sweep_matches(verify, name):
     assert len({tuple(picture["size"]) for picture in report["pictures"]}) >= 8
 
 
+def test_sweep_goes_on_past_a_size_that_the_reference_cannot_take(verify, monkeypatch):
+    from visum.verify.reference_models import Native
+
+    inputs = Native.inputs
+
+    def fussy(self, question, marker):
+        if question.size == (23, 14):
+            raise ValueError("too small")
+        return inputs(self, question, marker)
+
+    monkeypatch.setattr(Native, "inputs", fussy)
+    report = verify("qwen3-vl", "--sweep")
+    assert report["notes"] == ["sweep 23x14: left out, as the reference fails at that size"]
+    assert report["matches"] and [picture["size"] for picture in report["pictures"][1:3]] == [[1021, 87], [131, 701]]
+
+
 @pytest.mark.parametrize("precision", ["exact", "fast"])
 @pytest.mark.parametrize("outtype", ["f16", "bf16", "q8_0"])
 def test_tolerance_follows_the_arithmetic(verify, outtype, precision):
@@ -70,7 +86,7 @@ def test_tolerance_follows_the_arithmetic(verify, outtype, precision):
     assert answer["tolerance"] < 200 * answer["error"]
 
 
-@pytest.mark.parametrize("name", ["smolvlm", "lfm2-vl", "nanollava"])
+@pytest.mark.parametrize("name", ["smolvlm", "lfm2-vl", "nanollava", "qwen3-vl", "gemma-3"])
 @pytest.mark.parametrize("words", [("-p", "Look: <__media__> What?", "-sys", "Be brief."), ("-p", "See <image> and")])
 def test_prompts_reach_both_sides(verify, name, words):
     report = verify(name, *words)

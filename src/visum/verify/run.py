@@ -63,8 +63,11 @@ def verify(
         warnings.warn(family.licence[1], stacklevel=2)
     if sweep:
         first = questions[0]
-        swept = [replace(first, name="sweep", pixels=picture_at(first.pixels, size)) for size in sweep_sizes(family)]
-        questions = [*questions, *(replace(each, name="sweep {}x{}".format(*each.size)) for each in swept)]
+        swept = [
+            replace(first, name="sweep {}x{}".format(*size), pixels=picture_at(first.pixels, size), swept=True)
+            for size in sweep_sizes(family)
+        ]
+        questions = [*questions, *swept]
     context = context or family.decoder.context
     for question in questions:  # whatever visum would refuse is refused before the reference's long run
         lay_out(family, question, backends, context, chat_template)
@@ -90,7 +93,9 @@ def verify(
     pictures, omitted, tower = [], dict[str, str](), family.tower
     for question in questions:
         announce(f"visum: {question.name}")
-        expected = traces.pop(0)
+        if (expected := traces.pop(0)) is None:
+            notes.append(f"{question.name}: left out, as the reference fails at that size")
+            continue
         if not expected.normalised:  # a wrong mean or deviation then shows one stage later
             expected.views = [(view - np.float32(tower.mean)) / np.float32(tower.std) for view in expected.views]
         found = side.trace(question, expected.answer)
@@ -144,7 +149,7 @@ def _trace_transformers(
     questions: Sequence[Question],
     threads: int | None,
     announce: Callable[[str], None],
-) -> tuple[str, list[Trace]]:
+) -> tuple[str, list[Trace | None]]:
     from visum.verify.reference_side import TransformersSide
 
     side = TransformersSide(checkpoint, image_marker, threads)
@@ -153,16 +158,22 @@ def _trace_transformers(
 
 def _trace_numpy(
     source: Family, questions: Sequence[Question], context: int, announce: Callable[[str], None]
-) -> tuple[str, list[Trace]]:
+) -> tuple[str, list[Trace | None]]:
     side = VisumSide(source, open_backends("numpy", "exact", None, None), context, None)
     return "visum's NumPy back end", _trace_all(side.trace, questions, announce)
 
 
 def _trace_all(
     trace: Callable[[Question], Trace], questions: Sequence[Question], announce: Callable[[str], None]
-) -> list[Trace]:
-    traces = []
+) -> list[Trace | None]:
+    """None for a size of the sweep that the reference cannot take, as when it leaves the picture no tokens."""
+    traces: list[Trace | None] = []
     for question in questions:
         announce(f"reference: {question.name}")
-        traces.append(trace(question))
+        try:
+            traces.append(trace(question))
+        except ModelError:
+            if not question.swept:
+                raise
+            traces.append(None)
     return traces

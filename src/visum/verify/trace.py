@@ -21,6 +21,7 @@ class Question:
     after: str
     system: str | None = None
     raw: bool = False
+    swept: bool = False  # made by the sweep, not given
 
     @property
     def size(self) -> tuple[int, int]:
