@@ -211,7 +211,9 @@ class Model:
             self._warn_of_long_encoding(prepared)
         prompt_ids = [family.placeholder if token == IMAGE_ROW else token for token in prepared.ids]
         writer = Writer(family, options, prompt_ids, self.context - len(prompt_ids), vocabulary, thinking)
-        request = Request(prepared, writer, start_strategy(mode, writer, family.box_tokens), caches)
+        request = Request(
+            prepared, writer, start_strategy(mode, writer, family.box_tokens), caches, thinking.transient_tokens
+        )
         seconds = {"load": self._load_seconds, "preprocess": time.perf_counter() - started}
 
         def summarise() -> Answer:

@@ -31,13 +31,18 @@ class Request:
 
     state: SequenceState  # from `begin` to `end`
 
-    def __init__(self, prompt: PreparedPrompt, writer: Writer, strategy: Strategy, caches: Caches) -> None:
+    def __init__(
+        self, prompt: PreparedPrompt, writer: Writer, strategy: Strategy, caches: Caches, transient_tokens: int = 0
+    ) -> None:
+        """`transient_tokens` end this prompt, and will not be in that of the next turn."""
         self.prompt, self.writer, self.caches = prompt, writer, caches
         self._strategy = strategy
         self._draft = next(strategy)
         self._chunk_end = 0  # of the prompt, in the step that is under way
         self._causal_end = 0  # of that step's tokens
         self.prompt_length = len(prompt.ids)
+        # Where another question about the same pictures would part from this one, and where the next turn would.
+        self._branch_points = prompt.runs[-1].end if prompt.runs else 0, self.prompt_length - transient_tokens
         self.cached_tokens = 0
         self.passes = 0
         self.phase = Phase.WAIT
@@ -122,7 +127,7 @@ class Request:
         if not all(math.isfinite(prediction.log_total) for prediction in predictions):
             raise ModelError("the model computed values that are not numbers. Its weights are probably damaged.")
         if self._chunk_end < self.prompt_length:
-            self._settle(snapshot=True, lasting=self._chunk_end == self._branch_point)
+            self._settle(snapshot=True, lasting=self._chunk_end in self._branch_points)
             self.report_prefill(0)  # a quick step never pauses to report
             return
         self.passes += 1
@@ -174,11 +179,6 @@ class Request:
         """The decoder may have read every token but the newest."""
         return self.prompt_length + max(len(self.writer.ids) - 1, 0)
 
-    @property
-    def _branch_point(self) -> int:
-        """Where another question about the same pictures would part from this one."""
-        return self.prompt.runs[-1].end if self.prompt.runs else 0
-
     def _boundary(self, length: int) -> int:
         """The greatest length, up to this one, at which a step or a cached prefix may end."""
         run = self.prompt.run_around(length) if self._whole_pictures else None
@@ -187,8 +187,8 @@ class Request:
     def _end_of_chunk(self, start: int, most: int) -> int:
         left = self.prompt_length - start
         end = start + math.ceil(left / math.ceil(left / most))  # chunks of equal length
-        if self.state.layout.forgets and self.caches.prefixes.budget and start < self._branch_point:
-            end = min(end, self._branch_point)  # so that a snapshot is taken there
+        if self.state.layout.forgets and self.caches.prefixes.budget:
+            end = min([end, *(point for point in self._branch_points if point > start)])  # for a snapshot there
         if self._whole_pictures and (run := self.prompt.run_around(end)):
             return run.end
         return end
