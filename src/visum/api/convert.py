@@ -8,10 +8,12 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from visum.adapters.sources import Lora, open_adapters
+from visum.api.adapting import adapt
 from visum.api.sources import open_model, warn_of_unknown_keys
 from visum.checkpoint.folder import Checkpoint
 from visum.checkpoint.gguf_file import is_gguf, peek_architecture
-from visum.checkpoint.gguf_writer import write_gguf
+from visum.checkpoint.gguf_writer import Tensors, write_gguf
 from visum.engine.generation import generation_metadata
 from visum.errors import ModelError, RequestError
 from visum.families.base import Family
@@ -33,6 +35,7 @@ def convert(
     progress: Callable[[int, int], None] | None = None,
     opening: Callable[[], AbstractContextManager[None]] = nullcontext,
     *,
+    lora: Lora | None = None,
     threads: int | None = None,
 ) -> Path:
     """Write the text file, or with `mmproj` the tower and projector. `progress` gets bytes done, and their total.
@@ -42,37 +45,19 @@ def convert(
     outtype = mix_name(outtype)
     path = _destination(outfile, mmproj)
     with opening():
+        adapters = open_adapters(lora, progress is not None)
         checkpoint = open_model(model, progress=progress is not None)
     if not isinstance(checkpoint, Checkpoint):
         raise ModelError(f"{model} is GGUF already. Convert its checkpoint, or use llama-quantize on it.")
     if path.is_dir():
         path = _destination(path / f"{'mmproj-' if mmproj else ''}{checkpoint.name}-{outtype}.gguf", mmproj)
-    family = open_family(checkpoint)
+    family = adapt(open_family(checkpoint), adapters)
+    tensors = tensors_of(family, mmproj)
     warn_of_unknown_keys(family)
-    if family.licence:
-        warnings.warn(family.licence[1], stacklevel=2)
-    write_family(family, path, outtype, mmproj, progress, threads)
-    return path
-
-
-def write_family(
-    family: Family,
-    path: Path,
-    outtype: str,
-    mmproj: bool,
-    progress: Callable[[int, int], None] | None,
-    threads: int | None,
-) -> None:
-    """One file of the pair, for a family that was read from a checkpoint."""
-    assert isinstance(family.source, Checkpoint)
-    recording = family.record()
-    tensors = {
-        name: tensor for name, tensor in recording.weights.used.items() if name.startswith(_VISION_PREFIXES) == mmproj
-    }
 
     metadata: dict[str, Any] = {
         "general.type": "mmproj" if mmproj else "model",
-        "general.name": family.source.name,
+        "general.name": checkpoint.name,
         "general.file_type": MIXES[outtype].file_type,
         "general.quantization_version": 2,
         FORMAT_KEY: FORMAT_VERSION,
@@ -80,15 +65,27 @@ def write_family(
     }
     if family.licence:
         name, notice = family.licence
+        warnings.warn(notice, stacklevel=2)
         metadata |= {"general.license": "other", "general.license.name": name, "general.description": notice}
     entries = _vision_entries(family, tensors) if mmproj else _text_entries(family, tensors)
     metadata |= {key: value for key, value in entries.items() if not isinstance(value, Tensor)}
     tensors |= {name: value for name, value in entries.items() if isinstance(value, Tensor)}
+    architecture = "clip" if mmproj else family.decoder.architecture
+    write_gguf(path, architecture, metadata, stored_types(family, tensors, outtype), progress, Quantiser(threads))
+    return path
+
+
+def tensors_of(family: Family, mmproj: bool) -> dict[str, Tensor]:
+    """Those of one file of the pair."""
+    used = family.record().weights.used
+    return {name: tensor for name, tensor in used.items() if name.startswith(_VISION_PREFIXES) == mmproj}
+
+
+def stored_types(family: Family, tensors: Mapping[str, Tensor], mix: str) -> Tensors:
     unquantised = "|".join(part.unquantised for part in family.parts)
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    types = choose_types(MIXES[outtype], shapes, unquantised, family.decoder.heads // family.decoder.kv_heads)
-    typed = {name: (tensor, TYPE_NAMED[types[name]]) for name, tensor in tensors.items()}
-    write_gguf(path, "clip" if mmproj else family.decoder.architecture, metadata, typed, progress, Quantiser(threads))
+    types = choose_types(MIXES[mix], shapes, unquantised, family.decoder.heads // family.decoder.kv_heads)
+    return {name: (tensor, TYPE_NAMED[types[name]]) for name, tensor in tensors.items()}
 
 
 def _destination(outfile: str | os.PathLike[str] | None, mmproj: bool) -> Path:

@@ -7,9 +7,12 @@ import threading
 import time
 import warnings
 
+from visum.adapters.sources import Lora, open_adapters
+from visum.api.adapting import adapt
 from visum.api.memory import MemoryCheck
 from visum.api.model import Model
 from visum.api.sources import open_model, preset_of, warn_of_unknown_keys
+from visum.architectures.recording import Recording
 from visum.backends import open_backends
 from visum.checkpoint.folder import Checkpoint
 from visum.checkpoint.settings import Settings
@@ -22,6 +25,7 @@ from visum.errors import Error, RequestError
 from visum.families.base import Family
 from visum.families.registry import check_vocabulary, open_family
 from visum.ops.backend import Precision
+from visum.quantising.mixes import mix_name
 
 MOST_THREADS = 1024
 
@@ -30,6 +34,8 @@ def load(
     model: str | os.PathLike[str],
     mmproj: str | os.PathLike[str] | None = None,
     *,
+    lora: Lora | None = None,
+    quantize: str | None = None,
     backend: str = "auto",
     device: str | None = None,
     precision: Precision = "fast",
@@ -46,6 +52,9 @@ def load(
     `parallel` answers run at once, and others wait. `cache_mb` bounds the encoded pictures and prompt states that
     are kept between requests. With `progress`, a download shows a bar. A hub name may end in `@revision`; with
     `refresh`, the hub is asked for a newer commit than the cached one.
+
+    `lora` is an adapter (a PEFT folder, its hub name or a GGUF file), a list of them, or a dict that gives each one's
+    scale. `quantize` is a type such as "q4_k_m" for a checkpoint's text model; the result is kept for the next time.
     """
     if precision not in ("exact", "fast"):
         raise RequestError(f"precision must be exact or fast, not {precision!r}.")
@@ -53,13 +62,27 @@ def load(
     context = None if context is None else check_number("context", context, int, 1, math.inf)
     parallel = check_number("parallel", parallel, int, 1, 1024)
     cache_mb = check_number("cache_mb", cache_mb, int, 0, math.inf)
+    mix = None if quantize is None else mix_name(quantize)
 
     started = time.perf_counter()
     backends = open_backends(backend, precision, threads, device)
     memory = MemoryCheck(model, backends)
-    source = open_model(model, mmproj, progress=progress, refresh=refresh, check_fit=memory.check)
-    memory.check_before_mapping(source)
-    family = open_family(source)
+    adapters = open_adapters(lora, progress, refresh)
+
+    def check_preview(family: Family, recording: Recording) -> None:
+        if adapters:
+            recording = (family := adapt(family, adapters)).record()
+        if mix:
+            from visum.api.quantised import checkpoint_of
+
+            checkpoint_of(family)
+        else:
+            memory.check(family, recording)
+
+    source = open_model(model, mmproj, progress=progress, refresh=refresh, check_fit=check_preview)
+    if not mix:
+        memory.check_before_mapping(source)
+    family = adapt(open_family(source), adapters)
     preset = preset_of(source, model, own_template=chat_template is not None)
     if preset.generation:
         family.generation = Settings({**family.generation.values, **preset.generation}, f"{model}'s Modelfile")
@@ -69,10 +92,14 @@ def load(
         warnings.warn(
             f"{model} was trained on {family.decoder.context} positions, and answers may decay past them.", stacklevel=2
         )
+    template = None if chat_template is None else choose_template(family, chat_template)
+    if mix:
+        from visum.api.quantised import quantise
+
+        quantise(family, mix, adapters, threads, progress)
     recording = family.record()
     memory.check(family, recording)
     warn_of_unknown_keys(family)
-    template = None if chat_template is None else choose_template(family, chat_template)
     if family.licence:
         warnings.warn(family.licence[1], stacklevel=2)
     # Packing runs in native code, without the GIL, so the tokenizer is built meanwhile.

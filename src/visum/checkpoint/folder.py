@@ -7,8 +7,10 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from visum.checkpoint.fp8 import E8M0, USE_ANOTHER, apply_scales, quantisation_of
 from visum.checkpoint.mapped_file import MappedFile, truncated
 from visum.checkpoint.settings import Settings
+from visum.checkpoint.widening import F8_E4M3
 from visum.errors import ModelError
 from visum.ops.tensor import Tensor
 from visum.ops.weight_types import BF16, F16, F32
@@ -18,11 +20,10 @@ ADAPTER_CONFIG = "adapter_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 
-_FLOAT_TYPES = {weight_type.name: weight_type for weight_type in (F32, F16, BF16)}
+_FLOAT_TYPES = {weight_type.name: weight_type for weight_type in (F32, F16, BF16, F8_E4M3, E8M0)}
 _INTEGER_TYPES = ("BOOL", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64")
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 _ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
-_USE_ORIGINAL = "Use the model's original F32, F16 or BF16 checkpoint, or a quantised GGUF pair."
 
 
 class Checkpoint:
@@ -47,9 +48,7 @@ class Checkpoint:
 
     def weight_files(self) -> list[str]:
         """The files that should hold the weights, present or not. As in transformers, a single file beats an index."""
-        if "quantization_config" in self.config:
-            method = self.config.section("quantization_config").values.get("quant_method", "unnamed method")
-            raise ModelError(f"{self.config.origin}: quantization_config ({method}) is unsupported. {_USE_ORIGINAL}")
+        quantisation_of(self.config)  # the hub asks for these names first, so a refusal precedes the download
         if (self.folder / WEIGHTS).is_file() or not (self.folder / WEIGHTS_INDEX).is_file():
             return [WEIGHTS]
         weight_map = self.settings(WEIGHTS_INDEX).section("weight_map")
@@ -70,12 +69,12 @@ class Checkpoint:
         tensors: dict[str, Tensor] = {}
         for name in self.weight_files():
             tensors |= self._read(name)
-        return tensors
+        return apply_scales(tensors, quantisation_of(self.config), str(self.folder))
 
     def _read(self, name: str) -> dict[str, Tensor]:
         if not (self.folder / name).is_file():
             raise self._missing(name)
-        return _read_safetensors(self.folder / name)
+        return read_safetensors(self.folder / name)
 
     def _missing(self, name: str) -> ModelError:
         if name != WEIGHTS:
@@ -87,8 +86,8 @@ def refuse_adapter(origin: str, files: list[str]) -> None:
     """transformers applies a PEFT adapter that lies beside the weights, so the base model's answer would be wrong."""
     if found := [name for name in _ADAPTER_FILES if name in files]:
         raise ModelError(
-            f"{origin}: it holds an adapter ({', '.join(found)}), which visum does not apply. Merge it into the "
-            "weights (PEFT's merge_and_unload). To run the weights as they are, use a folder without these files."
+            f"{origin}: it holds an adapter ({', '.join(found)}). Give it with --lora (in Python, lora=), "
+            "and as the model give the base that it was trained on, in a folder or repository without these files."
         )
 
 
@@ -103,7 +102,7 @@ def no_weights(origin: str, files: list[str]) -> ModelError:
     return ModelError(f"{origin}: there is no {WEIGHTS} and no {WEIGHTS_INDEX}. Download the whole checkpoint.")
 
 
-def _read_safetensors(path: Path) -> dict[str, Tensor]:
+def read_safetensors(path: Path) -> dict[str, Tensor]:
     """The library checks the file. The views are made here, because its arrays are copies and lack BF16."""
     file = MappedFile(path)
     start = 8 + int.from_bytes(file.data[:8], "little")
@@ -119,11 +118,14 @@ def _read_safetensors(path: Path) -> dict[str, Tensor]:
 def safetensors_views(file: MappedFile, header: dict[str, Any], start: int) -> dict[str, Tensor]:
     tensors = {}
     for name, entry in header.items():
-        if name == "__metadata__" or (entry["dtype"] in _INTEGER_TYPES and not name.endswith("weight")):
+        if name == "__metadata__":
+            continue
+        dtype = E8M0.name if entry["dtype"] == "U8" and name.endswith("_scale_inv") else entry["dtype"]
+        if dtype in _INTEGER_TYPES and not name.endswith("weight"):
             continue  # buffers such as position_ids
-        if entry["dtype"] not in _FLOAT_TYPES:
-            raise ModelError(f"{file.path}: {name} has the unsupported type {entry['dtype']}. {_USE_ORIGINAL}")
+        if dtype not in _FLOAT_TYPES:
+            raise ModelError(f"{file.path}: {name} has the unsupported type {dtype}. {USE_ANOTHER}")
         tensors[name] = file.tensor(
-            _FLOAT_TYPES[entry["dtype"]], tuple(entry["shape"]), start + entry["data_offsets"][0]
+            _FLOAT_TYPES[dtype], tuple(entry["shape"]), start + entry["data_offsets"][0]
         )
     return tensors

@@ -15,11 +15,15 @@ def layer_names(checkpoint_prefix: str, gguf_prefix: str, names: Mapping[str, st
     return {f"{checkpoint_prefix}.N.{name}": f"{gguf_prefix}.N.{gguf}" for name, gguf in names.items()}
 
 
+def without_wrappers(name: str) -> str:
+    return _WRAPPERS.sub("", name, count=1)
+
+
 def rename(tensors: Mapping[str, Tensor], names: Mapping[str, str]) -> dict[str, Tensor]:
     """`names` maps modules, with N for a layer's number and E for an expert's. Any other tensor keeps its name."""
     renamed = {}
     for name, tensor in tensors.items():
-        bare = _WRAPPERS.sub("", name, count=1)
+        bare = without_wrappers(name)
         module, kind = bare.rsplit(".", 1) if bare.endswith((".weight", ".bias")) else (bare, None)
         number = _NUMBER.search(module)
         expert = _EXPERT.search(module)
