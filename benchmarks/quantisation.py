@@ -43,7 +43,9 @@ def answer(model: visum.Model) -> list[Passage]:
     decoder.step = lambda spans: (seen.extend(spans), step(spans))[1]
     for question in QUESTIONS:
         seen.clear()
-        result = model.ask(question, [PICTURE], max_tokens=ANSWER_TOKENS, image_max_tokens=IMAGE_TOKENS, cache_prompt=False)
+        result = model.ask(
+            question, [PICTURE], max_tokens=ANSWER_TOKENS, image_max_tokens=IMAGE_TOKENS, cache_prompt=False
+        )
         fed = [token for span in seen for token in span.ids][: len(result.prompt_ids)]
         rows = [rows for span in seen for rows in span.image_rows]
         passages.append((fed + list(result.output_ids), rows, len(result.output_ids)))

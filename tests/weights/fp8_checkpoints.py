@@ -46,6 +46,8 @@ def write(variant, folder, change=lambda tensors: None):
             tensors[key.replace("weight", "activation_scale")] = np.array(0.37, np.float32)
     change(tensors)
     save_raw(folder / "model.safetensors", tensors)
-    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "fp8"} | settings}
+    config = json.loads((folder / "config.json").read_text()) | {
+        "quantization_config": {"quant_method": "fp8"} | settings
+    }
     (folder / "config.json").write_text(json.dumps(config))
     return folder

@@ -9,7 +9,6 @@ import peft
 import tiny
 import torch
 from tiny.references import Transformers
-
 from weights import fp8_checkpoints
 from weights.stored import FOLDER, PROMPT
 
@@ -33,7 +32,7 @@ ADAPTERS = {
             "bias": "lora_only",
         },
     ),
-    "tied-table": ("gemma3", {"target_modules": ["embed_tokens", "o_proj"], "modules_to_save": ["q_norm"]}),
+    "tied-table": ("gemma-3", {"target_modules": ["embed_tokens", "o_proj"], "modules_to_save": ["q_norm"]}),
     "tied-head": ("lfm2-vl", {"target_modules": ["lm_head", "in_proj", "w1", "patch_embedding"]}),
     "biases": ("smolvlm", {"target_modules": ["fc1"], "lora_bias": True}),
 }

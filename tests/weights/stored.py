@@ -7,7 +7,7 @@ import numpy as np
 import tiny
 
 FOLDER = Path(__file__).with_name("adapters")
-PROMPT = [(70, 50, 3), "What is this?"]
+PROMPT = [[70, 50, 3], "What is this?"]
 
 
 def answers():

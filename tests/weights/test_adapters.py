@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import tiny
 from safetensors.numpy import load_file, save_file
+from weights.stored import FOLDER, answers, ask, assert_answers_as
 
 import visum
 from visum.adapters.sources import open_adapters
 from visum.api.convert import convert
-from weights.stored import FOLDER, answers, ask, assert_answers_as
 
 ADAPTERS = {name: entry["model"] for name, entry in answers().items() if "model" in entry}
 WEIGHTS = "adapter_model.safetensors"
@@ -55,8 +55,8 @@ def test_the_answer_is_pefts(name, form):
 
 def test_numpy_and_a_converted_pair_give_it_too(tmp_path):
     adapter = FOLDER / "tied-table"
-    assert_answers_as(load("gemma3", lora=adapter / WEIGHTS, backend="numpy"), "tied-table")
-    pair = [convert(tiny.checkpoint("gemma3"), "f32", tmp_path, tower, lora=adapter) for tower in (False, True)]
+    assert_answers_as(load("gemma-3", lora=adapter / WEIGHTS, backend="numpy"), "tied-table")
+    pair = [convert(tiny.checkpoint("gemma-3"), "f32", tmp_path, tower, lora=adapter) for tower in (False, True)]
     assert_answers_as(visum.load(*pair, precision="exact", threads=1), "tied-table")
 
 
@@ -100,7 +100,9 @@ def test_a_gguf_adapter_equals_the_folder_that_it_was_made_from(form, tmp_path):
 def test_a_gguf_adapter_for_experts(tmp_path):
     a, b = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((3, 2, 8), (3, 5, 2)))
     path = write_gguf_adapter(tmp_path / "a.gguf", {"w.lora_a": a, "w.lora_b": b}, alpha=0)
-    np.testing.assert_allclose(open_adapters(path)[0].deltas["w"].to_float(), np.einsum("eor,eri->eoi", b, a), atol=1e-5)
+    np.testing.assert_allclose(
+        open_adapters(path)[0].deltas["w"].to_float(), np.einsum("eor,eri->eoi", b, a), atol=1e-5
+    )
 
 
 def renamed(old, new):

@@ -4,14 +4,14 @@ import json
 
 import numpy as np
 import pytest
+from weights import fp8_checkpoints
+from weights.stored import assert_answers_as
 
 import visum
 from visum.checkpoint.folder import Checkpoint
 from visum.checkpoint.fp8 import apply_scales
 from visum.checkpoint.widening import F8_E4M3
 from visum.ops.tensor import Tensor
-from weights import fp8_checkpoints
-from weights.stored import assert_answers_as
 
 
 @pytest.mark.parametrize("backend", ["cpu", "numpy"])

@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 import pytest
 import tiny
+from weights.stored import FOLDER, ask
 
 import visum
 from visum.api import quantised
@@ -14,7 +15,6 @@ from visum.api.facts import gather_facts
 from visum.backends import open_backends
 from visum.checkpoint.gguf_file import GgufFile
 from visum.quantising.search import Quantiser
-from weights.stored import FOLDER, ask
 
 WIDE = "k-quant"  # the tiny model whose rows fill blocks of 256
 

@@ -125,7 +125,5 @@ def safetensors_views(file: MappedFile, header: dict[str, Any], start: int) -> d
             continue  # buffers such as position_ids
         if dtype not in _FLOAT_TYPES:
             raise ModelError(f"{file.path}: {name} has the unsupported type {dtype}. {USE_ANOTHER}")
-        tensors[name] = file.tensor(
-            _FLOAT_TYPES[dtype], tuple(entry["shape"]), start + entry["data_offsets"][0]
-        )
+        tensors[name] = file.tensor(_FLOAT_TYPES[dtype], tuple(entry["shape"]), start + entry["data_offsets"][0])
     return tensors
