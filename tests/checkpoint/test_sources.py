@@ -71,7 +71,7 @@ def test_an_adapter_is_not_dropped(tmp_path, name, base):
     if base:
         save_checkpoint(tmp_path)
     (tmp_path / name).write_text("{}")
-    with pytest.raises(ModelError, match=rf"holds an adapter \({name}\).*Merge it"):
+    with pytest.raises(ModelError, match=rf"holds an adapter \({name}\).*--lora"):
         open_model(tmp_path)
 
 

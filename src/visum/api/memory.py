@@ -64,4 +64,5 @@ class MemoryCheck:
 
 def mapped_bytes(source: Checkpoint | GgufPair) -> int:
     files = [source] if isinstance(source, Checkpoint) else [source.text, source.mmproj]
-    return sum(tensor.nbytes for file in files for tensor in file.tensors.values())
+    tensors = (tensor for file in files for tensor in file.tensors.values())
+    return sum((tensor.type.widened_from or tensor.type).size(math.prod(tensor.shape)) for tensor in tensors)

@@ -3,13 +3,13 @@
 import contextlib
 import math
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from visum.architectures.recording import Recording
 from visum.backends import Backends
-from visum.backends.footprint import Retype, held_bytes
+from visum.backends.footprint import held_bytes
 from visum.checkpoint.folder import Checkpoint
 from visum.checkpoint.gguf_file import part_names
 from visum.checkpoint.hub_gguf import choose_pair, quant_of, text_models
@@ -22,14 +22,13 @@ from visum.families.base import Family
 from visum.families.registry import open_family
 from visum.ops.backend import HostBackend
 from visum.ops.tensor import Tensor
-from visum.ops.weight_types import F16, Q8_0, WEIGHT_TYPES, WeightType
+from visum.ops.weight_types import WEIGHT_TYPES, WeightType
+from visum.quantising.mixes import MIXES, choose_types
 
 if TYPE_CHECKING:
     from visum.api.memory import MemoryCheck
 
-# From the best down: a mix, its main type, and an allowance for the matrices that it keeps in wider types.
-_MIXES = (("Q8_0", "Q8_0", 1.0), ("Q6_K", "Q6_K", 1.0), ("Q5_K_M", "Q5_K", 1.07), ("Q4_K_M", "Q4_K", 1.15))
-_MIXES_TOO_SMALL_TO_WRITE = (("Q3_K_M", "Q3_K", 1.25), ("Q2_K", "Q2_K", 1.35))
+_MIXES = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q3_K_M", "Q2_K")  # from the best down
 _TYPES = {kind.name: kind for kind in WEIGHT_TYPES.values()}
 
 
@@ -46,8 +45,8 @@ def suggest(memory: "MemoryCheck", family: Family, recording: Recording) -> str:
     with contextlib.suppress(ModelError, OSError):  # the hub may be out of reach
         for name, need in _existing(estimate, family, recording):
             return f"Try {name}{flag}, which needs {readable(need)}."
-    for mix, main_type, allowance in (*_MIXES, *_MIXES_TOO_SMALL_TO_WRITE):
-        if need := estimate.need(recording, _TYPES[main_type], allowance):
+    for mix in _MIXES:
+        if need := estimate.need(recording, _types_in(mix, family, recording)):
             return f"As {mix}{flag} it would need about {readable(need)}: {_how_to_get(memory.name, family, mix)}."
     return "No quantised file of it would fit either. Use a smaller model."
 
@@ -56,30 +55,32 @@ class _Estimate:
     def __init__(self, memory: "MemoryCheck", backends: Backends) -> None:
         self.memory, self._backends = memory, backends
 
-    def need(self, recording: Recording, text_type: WeightType | None = None, allowance: float = 1) -> int | None:
-        """The bytes that the model takes, or would with its text model in another type; None if that is too many."""
-        used = recording.weights.used
-        vision = {tensor for name, tensor in used.items() if name.startswith(("v.", "mm."))}
-        retype = _retype(text_type)
-        stages = dict(recording.stages)
-        held = int(held_bytes(self._backends, stages.pop("decode"), retype) * allowance)
-        held += sum(held_bytes(self._backends, program) for program in stages.values())
-        mapped = sum(
-            t.nbytes if t in vision else int(retype(t).size(math.prod(t.shape)) * allowance) for t in used.values()
-        )
+    def need(self, recording: Recording, types: Mapping[Tensor, WeightType] = {}) -> int | None:
+        """The bytes that the model takes, or would with these tensors in other types; None if that is too many."""
+        by_data = {id(tensor.data): kind for tensor, kind in types.items()}
+        by_half: dict[tuple[int, ...], WeightType] = {
+            (t.shape[0], t.shape[1] // 2, t.shape[2]): kind for t, kind in types.items() if len(t.shape) == 3
+        }
+
+        def retype(tensor: Tensor) -> WeightType:
+            """An op's matrix may be some rows of a stored one, or a half of each of a stack's."""
+            return types.get(tensor) or by_data.get(id(tensor.data)) or by_half.get(tensor.shape, tensor.type)
+
+        held = sum(held_bytes(self._backends, program, retype) for program in recording.stages.values())
+        stored = [(retype(tensor), math.prod(tensor.shape)) for tensor in recording.weights.used.values()]
+        mapped = sum((kind.widened_from or kind).size(values) for kind, values in stored)
         if self.memory.exceeded(held, mapped):
             return None
         tightest = min(self.memory.limits, key=lambda limit: limit.room - mapped * limit.counts_maps)
         return held + mapped * tightest.counts_maps
 
 
-def _retype(wanted: WeightType | None) -> Retype:
-    def retype(tensor: Tensor) -> WeightType:
-        if wanted is None or len(tensor.shape) < 2:
-            return tensor.type
-        return next(kind for kind in (wanted, Q8_0, F16) if tensor.shape[-1] % kind.block == 0)
-
-    return retype
+def _types_in(mix: str, family: Family, recording: Recording) -> dict[Tensor, WeightType]:
+    """Those that `visum convert` would give the text model's tensors."""
+    text = {name: tensor for name, tensor in recording.weights.used.items() if not name.startswith(("v.", "mm."))}
+    decoder, shapes = family.decoder, {name: tensor.shape for name, tensor in text.items()}
+    chosen = choose_types(MIXES[mix.lower()], shapes, decoder.unquantised, decoder.heads // decoder.kv_heads)
+    return {text[name]: _TYPES[kind] for name, kind in chosen.items()}
 
 
 def _existing(estimate: _Estimate, family: Family, recording: Recording) -> Iterator[tuple[str, int]]:
@@ -141,9 +142,8 @@ def _how_to_get(name: object, family: Family, mix: str) -> str:
         return f"have Ollama pull a tag of the model that ends in {mix[0].lower()}{mix[1:]}"
     if isinstance(source, Checkpoint):
         convert = f"visum convert {shlex.quote(str(name))}"
-        if any(mix == written for written, _, _ in _MIXES):
-            return f"`{convert} --outtype {mix.lower()}` and `{convert} --mmproj` write the two files"
-        return f"`{convert}` and `{convert} --mmproj` write a GGUF pair, and llama.cpp's llama-quantize makes the type"
+        kind = mix.lower()
+        return f"add --quantize {kind}, or write a pair with `{convert} --outtype {kind}` and `{convert} --mmproj`"
     path = Path(source.text.path)
     again = " --allow-requantize" if any(tensor.type.block > 1 for tensor in source.text.tensors.values()) else ""
     files = shlex.join([path.name if hub_model(name) else str(path), f"{path.stem}-{mix}.gguf"])

@@ -50,7 +50,7 @@ def _rope_scaling(text: Keys) -> None:
     if original and "rope.scaling.type" not in text:  # the first converter for Ministral 3 left its YaRN out
         text["rope.scaling.type"] = "yarn"
         text.assume({"rope.scaling.factor": text["context_length"] / original, "rope.scaling.yarn_log_multiplier": 1})
-    weights = text.pop("rope.scaling.mscale", 1), text.get("rope.scaling.yarn_log_multiplier")
+    weights = text.pop("rope.scaling.mscale", 1), text.get("rope.scaling.yarn_log_multiplier", 0)
     if weights[0] != 1 and weights[1]:  # llama.cpp's files have no key for the first
         above, below = (1 + 0.1 * weight * math.log(text["rope.scaling.factor"]) for weight in weights)
         text["rope.scaling.yarn_attn_factor"] = above / below
