@@ -31,6 +31,7 @@ from visum.ops.span import IMAGE_ROW
 from visum.text.template import ChatTemplate
 
 if TYPE_CHECKING:
+    from visum.api.layouts import LayoutSource
     from visum.documents.pages import Document, Page
     from visum.media.files import FileSource
 
@@ -143,6 +144,7 @@ class Model:
         pages: str | None = None,
         dpi: float | None = None,
         recipe: str | None = None,
+        layout: "LayoutSource | None" = None,
         progress: "Callable[[Page], None] | None" = None,
         **options: Unpack[Options],
     ) -> "Document":
@@ -153,7 +155,7 @@ class Model:
         """
         from visum.api.reading import read
 
-        return read(self, path, pages, dpi, recipe, progress, options)
+        return read(self, path, pages, dpi, recipe, progress, options, layout)
 
     def has_token(self, text: str) -> bool:
         """Whether the vocabulary has this text as one token."""
@@ -246,6 +248,11 @@ def plan_search(model: Model, query: Query, options: Mapping[str, Any]) -> Searc
 def mainly_locates(model: Model) -> bool:
     """For the server's page, which then opens on a search and not on a chat."""
     return bool(model._family.grounding and model._family.grounding.specialist)
+
+
+def may_reason(model: Model) -> bool:
+    """Whether any model of its family reasons before it answers. It is no part of the public interface."""
+    return model._family.reasoning_markers is not None
 
 
 def runners(model: Model) -> tuple[EncoderRunner, DecoderRunner]:

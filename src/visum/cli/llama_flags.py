@@ -28,19 +28,24 @@ _WITH_OPTIONAL_STATE = "-fa --flash-attn -fit --fit --log-colors -co --color"
 _STATES = "on off auto enabled disabled true false 1 0 -1"
 
 # They change the answer, except at these values.
-_NEUTRAL = {
+_NEUTRAL: dict[str, tuple[float | str, ...]] = {
     "--top-nsigma --top-n-sigma": (-1, 0),
     "--typical --typical-p --tfs --rope-scale --rope-freq-scale": (1,),
     "--xtc-probability --dry-multiplier --dynatemp-range --mirostat --rope-freq-base --yarn-orig-ctx": (0,),
     "--adaptive-target --yarn-ext-factor --yarn-attn-factor --yarn-beta-slow --yarn-beta-fast": (-1,),
     "--image-min-tokens": (-1, 0),
+    "--reasoning-budget": (-1,),
+    "--reasoning-format": ("auto", "deepseek"),
 }
 _REFUSED = {
     "--samplers --sampler-seq --sampling-seq": "The order is penalties, temperature, top-k, top-p, min-p.",
     "--rope-scaling --override-kv": "The model's own settings are used. Leave it out.",
     "--lora --lora-scaled": "Merge the adapter into the model first.",
     "--control-vector --control-vector-scaled --control-vector-layer-range": "Leave it out.",
-    "--audio --video": "Give pictures with --image.",
+    "--audio": "visum takes no audio. Give a transcript as text.",
+    "--reasoning-preserve --no-reasoning-preserve": "Give the template's own variable with --chat-template-kwargs.",
+    "--reasoning-budget-message": "Use --think off, or -n.",
+    "--video": "Give pictures with --image.",
     "--no-mmproj --no-mmproj-auto": "The projector is always loaded. Leave it out.",
     "-mu --model-url -mmu --mmproj-url -dr --docker-repo": "Download the files, and name them with -m and --mmproj.",
     "-hff --hf-file": "Choose the file by its type: -hf USER/REPO:QUANT.",
@@ -79,8 +84,8 @@ def take_flag(flag: str, following: deque[str]) -> str | None:
     return None
 
 
-def _number(text: str) -> float | None:
+def _number(text: str) -> float | str:
     try:
         return float(text)
     except ValueError:
-        return None
+        return text

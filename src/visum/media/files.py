@@ -35,6 +35,17 @@ _UNREAD_SIGNATURES = {
     "OpenEXR": rb"v/1\x01",
     "QOI": rb"qoif\0",
 }
+# Refused by name, and passed over in a folder.
+_AUDIO_SIGNATURES = {
+    "WAV": rb"(RIFF|RF64)....WAVE",
+    "MP3": rb"ID3[\2-\4]|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]",
+    "AAC": rb"\xff[\xf0\xf1\xf8\xf9]",
+    "M4A": rb"....ftypM4[AB] ",
+    "FLAC": rb"fLaC",
+    "Ogg": rb"OggS.{24,64}(OpusHead|\x01vorbis|\x7fFLAC|Speex)",
+    "AIFF": rb"FORM....AIF[FC]",
+    "AMR": rb"#!AMR",
+}
 
 
 def display_name(source: object, name: str | None) -> str:
@@ -75,6 +86,9 @@ def detect_format(stream: BinaryIO, name: str) -> str:
     for file_format, signature in (_UNREAD_SIGNATURES | _SIGNATURES).items():
         if re.match(signature, head, re.DOTALL):
             return file_format
+    for file_format, signature in _AUDIO_SIGNATURES.items():
+        if re.match(signature, head, re.DOTALL):
+            raise ImageError(f"{name} is audio ({file_format}), which visum does not take. Give a transcript as text.")
     if not head:
         raise ImageError(f"{name} is empty (0 bytes). Download or save it again.")
     if b"<svg" in head and b"<html" not in head.lower():

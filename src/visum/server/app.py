@@ -14,6 +14,7 @@ from starlette.responses import FileResponse, PlainTextResponse
 from starlette.staticfiles import StaticFiles
 
 import visum
+from visum.api.model import mainly_locates
 from visum.server import replies
 from visum.server import settings as limits
 from visum.server.chat import answer_chat, count_tokens
@@ -128,6 +129,8 @@ def _add_status(app: FastAPI, service: Service) -> None:
             "backend": model.backend,
             "modalities": {"vision": True, "audio": False},
             "locates": model.locates,
+            "locate_tasks": list(model.locate_tasks),
+            "default_task": "detect" if mainly_locates(model) else "chat",
             "total_slots": settings.parallel,
             "default_generation_settings": {"n_ctx": model.context},
             "limits": {"body_bytes": limits.LARGEST_BODY, "pictures": limits.MOST_PICTURES, "queue": settings.queue},

@@ -21,7 +21,7 @@ from visum.server.service import Service
 from visum.server.tickets import Ticket
 from visum.server.trial import try_constraint
 
-Turn = tuple[Any, list[str | Attachment]]  # a role and its parts
+Turn = tuple[Any, list[str | Attachment], str]  # a role, its parts, and an assistant's reasoning
 
 
 async def answer_chat(service: Service, request: ChatRequest, ticket: Ticket) -> Response:
@@ -88,17 +88,19 @@ def _turn(messages: Sequence[ChatMessage], index: int, attachments: Attachments)
         else:
             stretches.append([part.text])
     parts = ["\n".join(stretch) if isinstance(stretch, list) else stretch for stretch in stretches]
-    return "system" if role == "developer" else role, parts
+    reasoning = messages[index].reasoning_content if role == "assistant" else None
+    return "system" if role == "developer" else role, parts, reasoning or ""
 
 
 def _message(turn: Turn) -> Message:
-    role, parts = turn
-    return Message(role, [item for part in parts for item in ([part] if isinstance(part, str) else part.pixels)])
+    role, parts, reasoning = turn
+    content = [item for part in parts for item in ([part] if isinstance(part, str) else part.pixels)]
+    return Message(role, content, reasoning)
 
 
 def _earlier(model: Model, turn: Turn) -> Message:
     """An answer that has come back is spelt as the model wrote it, so that the prefix cache knows it."""
     match turn:
-        case "assistant", [str(answer)]:
-            return model.as_message(answer)
+        case "assistant", [str(answer)], reasoning:
+            return model.as_message(answer, reasoning)
     return _message(turn)

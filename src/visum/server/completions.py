@@ -58,6 +58,8 @@ class WholeReply(_Reply):
     def _choice(self, index: int) -> bytes:
         answer = self._answers[index]
         message = {"role": "assistant", "content": answer.text.removeprefix(self._space)}
+        if answer.reasoning:
+            message["reasoning_content"] = answer.reasoning
         choice = to_json({"index": index, "message": message, "finish_reason": replies.finish_reason(answer)})
         logprobs = b'{"content":[%b]}' % b",".join(self._logprobs.pop(index, ())) if self._request.logprobs else b"null"
         return b'%b,"logprobs":%b}' % (choice[:-1], logprobs)
@@ -76,7 +78,10 @@ class StreamedReply(_Reply):
             if event.text:
                 self._begun.add(index)
             logprobs = {"content": [replies.token_logprob(event)]} if self._request.logprobs else None
-            return self._chunk(index, {"content": text}, None, logprobs) if text or logprobs else b""
+            delta = {"reasoning_content": event.reasoning} if event.reasoning else {}
+            if text or (logprobs and not delta):
+                delta["content"] = text
+            return self._chunk(index, delta, None, logprobs) if delta else b""
         self._answers[index], finish = event, replies.finish_reason(event)
         if len(self._answers) < self._choices:
             return self._chunk(index, {}, finish)

@@ -17,7 +17,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "web_search_options": (),
     "moderation": (),
-    "reasoning_effort": ("none",),
     "verbosity": ("medium",),
     "instructions": ("",),
     "max_output_tokens": (),
@@ -40,7 +39,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "grammar_lazy": (False,),
     "preserved_tokens": ([],),
     "echo": (False,),
-    "chat_template_kwargs": ({},),
     "image_min_tokens": (-1,),
     # vLLM
     "chat_template": (),
@@ -80,7 +78,17 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "system": ("", []),
     "stop_sequences": ([],),
 }
+# The same, for a model that may reason. For any other they change nothing.
+_UNSUPPORTED_IN_REASONING: dict[str, tuple[Any, ...]] = {
+    "reasoning_format": ("auto", "deepseek"),
+    "include_reasoning": (True,),
+    "reasoning": ({},),
+    "thinking": ({},),
+    "enable_thinking": (),
+    **dict.fromkeys(("reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"), (-1,)),
+}
 _COUNTERPARTS = {
+    **dict.fromkeys(("reasoning", "thinking", "enable_thinking"), "think or reasoning_effort"),
     "repetition_penalty": "repeat_penalty",
     "n_cmpl": "n",
     "images": "image_url parts",
@@ -102,7 +110,7 @@ _INERT = {
     *("keep_alive", "id_slot", "n_keep", "n_discard", "n_cache_reuse", "backend_sampling", "stream_interval"),
     *("xtc_threshold", "dynatemp_exponent", "mirostat_tau", "mirostat_eta", "adaptive_decay", "grammar_triggers"),
     *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers", "length_penalty"),
-    *("reasoning_format", "include_reasoning", "truncation_side", "spaces_between_special_tokens"),
+    *("truncation_side", "spaces_between_special_tokens"),
 }
 _MOST_WARNINGS = 100
 
@@ -113,17 +121,19 @@ class OtherFields:
     def __init__(self) -> None:
         self._warned: set[str] = set()
 
-    def check(self, fields: Mapping[str, Any]) -> None:
+    def check(self, fields: Mapping[str, Any], *, may_reason: bool = False) -> None:
+        unsupported = _UNSUPPORTED | _UNSUPPORTED_IN_REASONING
         for name, value in fields.items():
             if (
                 value is None
                 or name in _INERT
+                or (name in _UNSUPPORTED_IN_REASONING and not may_reason)
                 or (name in _SWITCHED_OFF_BY and fields.get(_SWITCHED_OFF_BY[name]) == "none")
             ):
                 continue
-            if name not in _UNSUPPORTED:
+            if name not in unsupported:
                 self._warn(name[:100])
-            elif value not in _UNSUPPORTED[name]:
+            elif value not in unsupported[name]:
                 remedy = f"Use {_COUNTERPARTS[name]}." if name in _COUNTERPARTS else "Leave it out."
                 raise Refusal(400, f"visum does not support {name}, which would change the answer. {remedy}", name)
 

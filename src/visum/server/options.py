@@ -6,7 +6,7 @@ from itertools import starmap
 from typing import Any, cast
 
 from visum.engine.constraints import constraint_source
-from visum.engine.options import Options, check_options
+from visum.engine.options import Options, check_options, with_effort
 from visum.server.errors import Refusal, blaming
 from visum.server.requests import ChatRequest, Generation
 
@@ -29,6 +29,7 @@ def read_options(request: Generation, defaults: Options) -> Options:
     for name, value in given.items():
         with blaming(name):
             options |= check_options({name: value})
+    options |= _thinking(request, defaults)
     if request.seed in _RANDOM_SEEDS:
         del options["seed"]
     if isinstance(request, ChatRequest) and (constraints := _constraints(request)):
@@ -49,6 +50,18 @@ def constraint_field(request: ChatRequest) -> str | None:
 def for_choice(options: Options, index: int) -> Options:
     seed = options.get("seed")
     return options if seed is None else cast(Options, {**options, "seed": seed + index})
+
+
+def _thinking(request: Generation, defaults: Options) -> Options:
+    """A request's template arguments join the server's. Turning thinking off also drops the server's effort."""
+    with blaming("chat_template_kwargs"):
+        own = check_options({"think": request.think, "template_arguments": request.chat_template_kwargs})
+    with blaming("reasoning_effort"):
+        own = with_effort(own, request.reasoning_effort)
+    standing = dict(defaults.get("template_arguments") or {})
+    if own.get("think") is False:
+        standing.pop("reasoning_effort", None)
+    return own | {"template_arguments": {**standing, **(own.get("template_arguments") or {})}}
 
 
 def _constraints(request: ChatRequest) -> dict[str, Options]:

@@ -28,6 +28,7 @@ class Logprobs(TypedDict):
 class AssistantMessage(TypedDict):
     role: Literal["assistant"]
     content: str
+    reasoning_content: NotRequired[str]
 
 
 class Choice(TypedDict):

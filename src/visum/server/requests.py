@@ -52,7 +52,13 @@ class FilePart(Strict):
     file: File
 
 
-Part = Annotated[TextPart | ImagePart | FilePart, Field(discriminator="type")]
+def _is_not_audio(part: Any) -> Any:
+    if isinstance(part, dict) and part.get("type") in ("input_audio", "audio_url", "audio"):
+        raise ValueError(f"{part['type']} is audio, which visum does not take. Send a transcript as text")
+    return part
+
+
+Part = Annotated[TextPart | ImagePart | FilePart, Field(discriminator="type"), BeforeValidator(_is_not_audio)]
 
 
 def _as_parts(content: Any) -> Any:
@@ -64,6 +70,7 @@ class ChatMessage(Strict):
     content: Annotated[
         list[Part], Field(fail_fast=True), BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])
     ]
+    reasoning_content: str | None = Field(None, description="What came before an assistant's answer")
 
     @model_validator(mode="before")
     @classmethod
@@ -74,6 +81,10 @@ class ChatMessage(Strict):
                     raise ValueError(f"visum does not support {name}. Leave it out")
             if given.get("images"):
                 raise ValueError("visum does not support images. Send each picture as an image_url part")
+            if isinstance(given.get("reasoning"), str) and not given.get("reasoning_content"):  # vLLM's name
+                given = given | {"reasoning_content": given["reasoning"]}
+            if given.get("reasoning_content") and given.get("content") is None:
+                given = given | {"content": ""}
         return given
 
 
@@ -121,6 +132,9 @@ class Generation(Strict):
     image_max_tokens: int | None = None
     decode: DecodeMode | None = None
     cache_prompt: bool | None = None
+    think: bool | None = None
+    reasoning_effort: str | None = Field(None, max_length=100, description="none is off; any other level is on")
+    chat_template_kwargs: dict[str, Any] | None = None
 
     model_config = ConfigDict(extra="allow")
 

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from visum.api.model import Model
+from visum.api.model import Model, may_reason
 from visum.api.stream import Stream
 from visum.engine.messages import Prompt
 from visum.engine.options import Options
@@ -52,7 +52,7 @@ class Service:
 
     async def options(self, request: Generation) -> Options:
         """On a thread: a request may bring a whole vocabulary of biases, or a long schema."""
-        self._other_fields.check(request.model_extra or {})
+        self._other_fields.check(request.model_extra or {}, may_reason=may_reason(self.model))
         return await asyncio.to_thread(read_options, request, self.settings.defaults)
 
     def open(self, prompt: Prompt, options: Options, *, cached: bool = True) -> Stream:

@@ -1,5 +1,5 @@
 import { ApiError, call, chunks, setKey } from "./api.js";
-import { element, findingsView, preview, timingsLine } from "./views.js";
+import { element, findingsView, preview, reasoningView, timingsLine } from "./views.js";
 
 const ui = Object.fromEntries([...document.querySelectorAll("[id]")].map((node) => [node.id, node]));
 
@@ -27,6 +27,9 @@ async function connect() {
   ui.notice.textContent = "";
   ui.unlock.hidden = true;
   ui.task.hidden = !props.locates;
+  const tasks = [...props.locate_tasks, "chat"];
+  for (const option of ui.task.options) option.disabled = option.hidden = !tasks.includes(option.value);
+  ui.task.value = props.default_task;
   ui.send.disabled = false;
   showHint();
   ui.prompt.focus();
@@ -85,18 +88,22 @@ async function chat(text, files, reply, signal) {
   const turn = { role: "user", content: [...parts, { type: "text", text }] };
   const history = messages;
   const shown = reply.querySelector(".text");
-  let answer = "";
+  const folded = reasoningView();
+  let [answer, reasoning] = ["", ""];
   try {
     const response = await call("v1/chat/completions", { messages: [...history, turn], stream: true }, signal);
     for await (const { choices, timings } of chunks(response)) {
       answer += choices[0].delta.content ?? "";
+      reasoning += choices[0].delta.reasoning_content ?? "";
       following(() => {
+        if (reasoning && !folded.isConnected) shown.before(folded);
+        folded.lastChild.textContent = reasoning;
         shown.textContent = answer.trimStart();
         if (timings) reply.append(timingsLine(timings, choices[0].finish_reason));
       });
     }
   } finally {
-    if (answer) history.push(turn, { role: "assistant", content: answer });
+    if (answer) history.push(turn, { role: "assistant", content: answer, reasoning_content: reasoning || undefined });
   }
 }
 

@@ -17,6 +17,10 @@ export function preview({ name, url }) {
   return image;
 }
 
+export function reasoningView() {
+  return element("details", { className: "reasoning" }, element("summary", {}, "Thinking"), element("p"));
+}
+
 export function timingsLine(timings, finishReason) {
   const cached = timings.cache_n ? ` (${timings.cache_n} cached)` : "";
   const facts = [
