@@ -8,6 +8,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import tiny
+from api.thinkers import script, thinker
 from server.harness import CHAT, Gate, encoded, eventually, load, serving, uncached, writing_boxes
 
 from visum import Message
@@ -147,3 +148,18 @@ def test_a_page_of_another_origin_is_refused(page, tmp_path):
         with page.expect_response(url := server.url + CHAT) as response:
             page.evaluate("url => fetch(url, {method: 'POST', mode: 'no-cors', body: '{}'}).catch(() => {})", url)
         assert response.value.status == 403
+
+
+def test_reasoning_is_folded_and_goes_back_with_its_answer(page, monkeypatch):
+    model = thinker(monkeypatch)
+    script(monkeypatch, model, "<b>Hm</b></think>Ok")
+    with serving(model) as server:
+        visit(page, server)
+        reply = say(page, "Hi")
+        expect(reply.locator(".text")).to_have_text("Ok")
+        expect(reply.locator(".reasoning p")).to_be_hidden()
+        with page.expect_request(f"**{CHAT}") as sent:
+            say(page, "More")
+        assert sent.value.post_data_json["messages"][1]["reasoning_content"] == "<b>Hm</b>"
+        page.get_by_text("Thinking").first.click()
+        expect(page.get_by_text("<b>Hm</b>").first).to_be_visible()
