@@ -80,7 +80,17 @@ def test_hub_flags_reach_the_hub_library(monkeypatch):
 
 @pytest.mark.parametrize(
     "line",
-    ["--mirostat 2", "--lora x", "--image-min-tokens 1024", "--audio x", "-mu x", "--tempp 1", "-sy x", "-ngl", "-l 5"],
+    [
+        "--mirostat 2",
+        "--control-vector x",
+        "--image-min-tokens 1024",
+        "--audio x",
+        "-mu x",
+        "--tempp 1",
+        "-sy x",
+        "-ngl",
+        "-l 5",
+    ],
 )
 def test_a_flag_that_cannot_be_honoured_is_named(command, line):
     done = command("run", "-m", "M", "-p", "x", *line.split())

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import Any
 import visum
 from visum.cli.pictures import MEDIA_MARKER
 from visum.cli.terminal import exit_on_interrupt
+from visum.quantising.mixes import ALIASES, MIXES
 
 LONGEST_FILE = 4_000_000  # characters of a prompt, template, schema or grammar
 _RANDOM_SEED = 2**32 - 1  # llama.cpp's -1, as its logs print it
@@ -32,6 +34,14 @@ def add_source_flags(parser: argparse.ArgumentParser, default: str | None = None
 def add_model_flags(parser: argparse.ArgumentParser, *, precision: str = "fast", default: str | None = None) -> None:
     """Which model, and how it runs."""
     add_source_flags(parser, default)
+    add = parser.add_argument_group("weights").add_argument
+    adapter = "a LoRA adapter: a PEFT folder, its hub name or a GGUF file; repeatable"
+    add("--lora", action="extend", type=_adapters, metavar="ADAPTER", help=adapter)
+    scaled = "the same, with its change multiplied by X"
+    add("--lora-scaled", dest="lora", action="extend", type=_scaled_adapters, metavar="ADAPTER:X", help=scaled)
+    quantize = "run a checkpoint's text model as q4_k_m, q8_0 and so on; made once and kept"
+    add("--quantize", type=str.lower, choices=[*MIXES, *ALIASES], metavar="TYPE", help=quantize)
+
     add = parser.add_argument_group("how it runs").add_argument
     add("-t", "--threads", type=_automatic_below(1), metavar="N", help="default: the CPUs that the process may use")
     context = "tokens of prompt and answer together (default: the model's trained length)"
@@ -86,7 +96,23 @@ def add_generation_flags(parser: argparse.ArgumentParser) -> None:
 def load_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments of `visum.load`."""
     names = "model", "mmproj", "threads", "context", "precision", "backend", "device"
-    return {name: getattr(arguments, name) for name in names} | {"chat_template": _text(arguments.chat_template)}
+    settings = {name: getattr(arguments, name) for name in names} | {"chat_template": _text(arguments.chat_template)}
+    lora: dict[str, float] = {}
+    for name, scale in arguments.lora or ():
+        lora[name] = lora.get(name, 0) + scale
+    return settings | {name: value for name, value in (("lora", lora), ("quantize", arguments.quantize)) if value}
+
+
+def _adapters(text: str) -> list[tuple[str, float]]:
+    """As in llama.cpp, commas part several."""
+    return [(name, 1.0) for name in ([text] if os.path.exists(text) else text.split(","))]  # noqa: PTH110 (never raises)
+
+
+def _scaled_adapters(text: str) -> list[tuple[str, float]]:
+    try:
+        return [(name, float(scale)) for name, scale in (part.rsplit(":", 1) for part in text.split(","))]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"write ADAPTER:SCALE, as in adapter.gguf:0.5, not {text!r}") from None
 
 
 def load_model(arguments: argparse.Namespace, **settings: Any) -> "visum.Model":

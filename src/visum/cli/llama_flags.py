@@ -40,7 +40,6 @@ _NEUTRAL: dict[str, tuple[float | str, ...]] = {
 _REFUSED = {
     "--samplers --sampler-seq --sampling-seq": "The order is penalties, temperature, top-k, top-p, min-p.",
     "--rope-scaling --override-kv": "The model's own settings are used. Leave it out.",
-    "--lora --lora-scaled": "Merge the adapter into the model first.",
     "--control-vector --control-vector-scaled --control-vector-layer-range": "Leave it out.",
     "--audio": "visum takes no audio. Give a transcript as text.",
     "--reasoning-preserve --no-reasoning-preserve": "Give the template's own variable with --chat-template-kwargs.",
