@@ -12,8 +12,12 @@ from weights.stored import FOLDER, ask
 import visum
 from visum.api import quantised
 from visum.api.facts import gather_facts
+from visum.api.sources import open_model
 from visum.backends import open_backends
+from visum.backends.footprint import held_bytes
+from visum.backends.memory_limits import Limit
 from visum.checkpoint.gguf_file import GgufFile
+from visum.families.registry import open_family
 from visum.quantising.search import Quantiser
 
 WIDE = "k-quant"  # the tiny model whose rows fill blocks of 256
@@ -118,3 +122,17 @@ def test_what_cannot_be_quantised_is_refused(tmp_path):
     (tmp_path / "cache").touch()
     with pytest.raises(visum.ModelError, match="XDG_CACHE_HOME"):
         load(tiny.checkpoint("smolvlm"), quantize="q4_0")
+
+
+def test_the_quantised_size_decides_whether_it_fits_before_the_work(kept, monkeypatch):
+    def allow(size):
+        monkeypatch.setattr("visum.api.memory.memory_limits", lambda: [Limit("the limit", size, 0)])
+
+    stages = open_family(open_model(tiny.gguf_pair(WIDE, "q2_k")[0], tiny.gguf_pair(WIDE)[1])).record().stages
+    size = sum(held_bytes(open_backends("cpu", "exact", 1, None), stage) for stage in stages.values())
+    allow(size - 1)
+    with pytest.raises(visum.ModelError, match="does not fit"):
+        load(tiny.checkpoint(WIDE), quantize="q2_k")
+    assert not kept()
+    allow(size)
+    load(tiny.checkpoint(WIDE), quantize="q2_k")

@@ -6,7 +6,10 @@ import os
 import threading
 import time
 import warnings
+from collections.abc import Sequence
+from functools import partial
 
+from visum.adapters.changes import Adapter
 from visum.adapters.sources import Lora, open_adapters
 from visum.api.adapting import adapt
 from visum.api.memory import MemoryCheck
@@ -68,18 +71,8 @@ def load(
     backends = open_backends(backend, precision, threads, device)
     memory = MemoryCheck(model, backends)
     adapters = open_adapters(lora, progress, refresh)
-
-    def check_preview(family: Family, recording: Recording) -> None:
-        if adapters:
-            recording = (family := adapt(family, adapters)).record()
-        if mix:
-            from visum.api.quantised import checkpoint_of
-
-            checkpoint_of(family)
-        else:
-            memory.check(family, recording)
-
-    source = open_model(model, mmproj, progress=progress, refresh=refresh, check_fit=check_preview)
+    check = partial(check_fit, memory, adapters, mix)
+    source = open_model(model, mmproj, progress=progress, refresh=refresh, check_fit=check)
     if not mix:
         memory.check_before_mapping(source)
     family = adapt(open_family(source), adapters)
@@ -96,6 +89,7 @@ def load(
     if mix:
         from visum.api.quantised import quantise
 
+        check_fit(memory, (), mix, family, family.record())
         quantise(family, mix, adapters, threads, progress)
     recording = family.record()
     memory.check(family, recording)
@@ -122,6 +116,20 @@ def load(
         cache_bytes=cache_mb << 20,
         load_seconds=time.perf_counter() - started,
     )
+
+
+def check_fit(
+    memory: MemoryCheck | None, adapters: Sequence[Adapter], mix: str | None, family: Family, recording: Recording
+) -> None:
+    """Refuse adapters or a type that do not suit the model, and a result that is too large. No weight is read."""
+    if adapters:
+        recording = (family := adapt(family, adapters)).record()
+    if mix:
+        from visum.api.quantised import as_if_quantised
+
+        recording = (family := as_if_quantised(family, mix_name(mix))).record()
+    if memory:
+        memory.check(family, recording)
 
 
 def _read_text_parts(family: Family) -> None:

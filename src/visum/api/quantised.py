@@ -1,6 +1,7 @@
 """`load(quantize=...)`: a checkpoint's text model in a smaller type, made once and kept."""
 
 import contextlib
+import copy
 import hashlib
 import os
 import re
@@ -18,6 +19,7 @@ from visum.checkpoint.gguf_writer import Tensors, write_gguf
 from visum.errors import ModelError, RequestError
 from visum.families.base import Family
 from visum.ops.tensor import Tensor
+from visum.ops.weight_types import WeightType
 from visum.quantising.search import Quantiser
 
 _RECIPE = 1  # raised whenever the same files would give other weights, so that older results are not taken
@@ -27,7 +29,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "visum", "quantised")  # noqa: PTH111
 
 
-def checkpoint_of(family: Family) -> Checkpoint:
+def _checkpoint_of(family: Family) -> Checkpoint:
     if not isinstance(family.source, Checkpoint):
         raise RequestError(
             f"{family.origin}: quantize is for a checkpoint, and this model is GGUF. Leave it out, and choose a file "
@@ -36,12 +38,30 @@ def checkpoint_of(family: Family) -> Checkpoint:
     return family.source
 
 
+def as_if_quantised(family: Family, mix: str) -> Family:
+    """A copy with the types that `quantise` will give, so that its size is known before the work is done."""
+
+    def lazily(tensor: Tensor, kind: WeightType) -> Tensor:
+        return Tensor.derived(
+            kind, tensor.shape, lambda rows: Quantiser()(tensor.to_float(rows), kind).reshape(len(rows), -1), [tensor]
+        )
+
+    _checkpoint_of(family)
+    wanted = stored_types(family, tensors_of(family, mmproj=False), mix)
+    planned = copy.copy(family)
+    planned.files = copy.copy(family.files)
+    planned.files.tensors = family.files.tensors | {
+        name: lazily(tensor, kind) for name, (tensor, kind) in wanted.items() if len(tensor.shape) > 1
+    }
+    return planned
+
+
 def quantise(family: Family, mix: str, adapters: Sequence[Adapter], threads: int | None, progress: bool) -> None:
     """Swap the decoder's tensors for quantised ones. The tower, the tokenizer and all settings stay the checkpoint's.
 
     `adapters` are those that have been merged into the family.
     """
-    checkpoint = checkpoint_of(family)
+    checkpoint = _checkpoint_of(family)
     wanted = stored_types(family, tensors_of(family, mmproj=False), mix)
     name = re.sub(r"[^\w.-]", "_", checkpoint.name)[:64]
     path = cache_folder() / f"{name}-{mix}-{_key(checkpoint, adapters)}.gguf"

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 from unittest import mock
 from urllib.parse import urlsplit
 
+from visum.adapters.sources import strengths
 from visum.api.loading import load as load_model
 from visum.api.sources import open_model
-from visum.batch.identity import fingerprint
+from visum.batch.identity import adapter_digests, fingerprint
 from visum.batch.job import Line, PageJob
 from visum.batch.resume import Remaining
 from visum.batch.runner import answer_items
@@ -105,9 +106,9 @@ def _connected(address: str) -> Iterator[None]:
 
 
 def answer_on_ray(
-    address: str, load: Mapping[str, Any], model_fingerprint: str, job: PageJob, items: Remaining
+    address: str, load: Mapping[str, Any], settings: Mapping[str, Any], job: PageJob, items: Remaining
 ) -> Generator[Line, None, None]:
-    """`load` holds the arguments of `visum.load`.
+    """`load` holds the arguments of `visum.load`, and `settings` the job's, with the digests of the driver's files.
 
     When an actor dies, what is left goes to Ray again as a new job, sized for the nodes that remain. Ray's own
     restart would wait for room on a cluster that is full, and would retry a file that kills actors without end.
@@ -119,7 +120,7 @@ def answer_on_ray(
             from ray.exceptions import RayError
 
             try:
-                for line in _run(load, model_fingerprint, job, waiting, left):
+                for line in _run(load, settings, job, waiting, left):
                     if received.add((line["path"], line["page"])):
                         fruitless = 0
                         yield line
@@ -133,7 +134,7 @@ def answer_on_ray(
 
 
 def _run(
-    load: Mapping[str, Any], model_fingerprint: str, job: PageJob, items: Iterable[Item], count: int
+    load: Mapping[str, Any], settings: Mapping[str, Any], job: PageJob, items: Iterable[Item], count: int
 ) -> Iterator[Line]:
     import pyarrow
     import ray.data
@@ -153,7 +154,7 @@ def _run(
     warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
     answers = ray.data.from_arrow(blocks).map_batches(
         _Actor,
-        fn_constructor_args=(_portable(load) | {"threads": actors.cpus}, model_fingerprint, job),
+        fn_constructor_args=(_portable(load) | {"threads": actors.cpus}, settings, job),
         batch_size=None,
         compute=ray.data.ActorPoolStrategy(
             min_size=1, max_size=number, initial_size=number, max_tasks_in_flight_per_actor=2
@@ -170,17 +171,25 @@ def _run(
 
 def _portable(load: Mapping[str, Any]) -> dict[str, Any]:
     """An actor has another working folder."""
-    paths = {name: Path(load[name]).expanduser() for name in ("model", "mmproj") if load[name]}
-    return {**load, **{name: str(path.absolute()) for name, path in paths.items() if path.exists()}}
+
+    def anywhere(name: str | os.PathLike[str]) -> str:
+        path = Path(name).expanduser()
+        return str(path.absolute() if path.exists() else name)
+
+    paths = {name: anywhere(load[name]) for name in ("model", "mmproj") if load[name]}
+    lora = {anywhere(name): strength for name, strength in strengths(load.get("lora"))}
+    return {**load, **paths, "lora": lora}
 
 
 class _Actor:
-    def __init__(self, load: Mapping[str, Any], model_fingerprint: str, job: PageJob) -> None:
+    def __init__(self, load: Mapping[str, Any], settings: Mapping[str, Any], job: PageJob) -> None:
         self._job, self._parallel = job, load["parallel"]
         self._failure = None  # sent as a row, because Ray would bury the message in tracebacks
         try:
-            if fingerprint(open_model(load["model"], load["mmproj"])) != model_fingerprint:
+            if fingerprint(open_model(load["model"], load["mmproj"])) != settings["model"]:
                 raise ModelError(f"{load['model']} is not the driver's model. Give every node the same files.")
+            if adapter_digests(load) != settings.get("lora"):
+                raise ModelError("the adapters are not the driver's. Give every node the same files.")
             self._model = load_model(**load)
             job.check(self._model)
         except Error as error:

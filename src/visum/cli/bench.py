@@ -74,6 +74,8 @@ def _race(arguments: argparse.Namespace, threads: int, rounds: int) -> dict[str,
         raise RequestError("a race needs a picture file for both sides. Give --image.")
     if arguments.image_max_tokens is not None:
         raise RequestError("a race reads the picture at full size on both sides. Leave out --image-max-tokens.")
+    if arguments.lora or arguments.quantize:
+        raise RequestError("a race runs the files as they are. Give --lora or --outtype to visum convert instead.")
     programs, settings = peer.find_programs(arguments.llama), load_settings(arguments)
     pair = open_model(settings["model"], settings["mmproj"])
     if not isinstance(pair, GgufPair):

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from visum.cli.flags import adapter_scales, add_adapter_flags
 from visum.cli.terminal import exit_on_interrupt
 from visum.quantising.mixes import ALIASES, MIXES
 
@@ -30,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-t", "--threads", type=_threads, metavar="N", help="default: the CPUs that the process may use"
     )
-    parser.add_argument("--lora", action="append", metavar="ADAPTER", help="merge this LoRA adapter in; repeatable")
+    add_adapter_flags(parser.add_argument)
     parser.add_argument("--outfile", metavar="FILE", help="a file or a folder (default: [mmproj-]NAME-TYPE.gguf here)")
     parser.add_argument(
         "--mmproj", action="store_true", help="write the vision tower and projector, not the text model"
@@ -61,7 +62,7 @@ def execute(arguments: argparse.Namespace) -> None:
                 writing.enter_context(_unwind_on_termination())
 
             wanted = arguments.model, arguments.outtype, arguments.outfile, arguments.mmproj
-            path = convert(*wanted, progress, opening, lora=arguments.lora, threads=arguments.threads)
+            path = convert(*wanted, progress, opening, lora=adapter_scales(arguments), threads=arguments.threads)
     finally:
         if bar.live.is_started:
             bar.stop()

@@ -31,16 +31,26 @@ def add_source_flags(parser: argparse.ArgumentParser, default: str | None = None
     parser.set_defaults(model=default)
 
 
-def add_model_flags(parser: argparse.ArgumentParser, *, precision: str = "fast", default: str | None = None) -> None:
-    """Which model, and how it runs."""
-    add_source_flags(parser, default)
-    add = parser.add_argument_group("weights").add_argument
-    adapter = "a LoRA adapter: a PEFT folder, its hub name or a GGUF file; repeatable"
+def add_adapter_flags(add: Callable[..., argparse.Action]) -> None:
+    """What `adapter_scales` reads."""
+    adapter = "merge in a LoRA adapter: a PEFT folder, its hub name or a GGUF file; repeatable"
     add("--lora", action="extend", type=_adapters, metavar="ADAPTER", help=adapter)
     scaled = "the same, with its change multiplied by X"
     add("--lora-scaled", dest="lora", action="extend", type=_scaled_adapters, metavar="ADAPTER:X", help=scaled)
-    quantize = "run a checkpoint's text model as q4_k_m, q8_0 and so on; made once and kept"
-    add("--quantize", type=str.lower, choices=[*MIXES, *ALIASES], metavar="TYPE", help=quantize)
+
+
+def add_model_flags(
+    parser: argparse.ArgumentParser, *, precision: str = "fast", default: str | None = None, as_stored: bool = False
+) -> None:
+    """Which model, and how it runs. With `as_stored`, no flag changes its weights."""
+    add_source_flags(parser, default)
+    if as_stored:
+        parser.set_defaults(lora=None, quantize=None)
+    else:
+        add = parser.add_argument_group("weights").add_argument
+        add_adapter_flags(add)
+        quantize = "run a checkpoint's text model as q4_k_m, q8_0 and so on; made once and kept"
+        add("--quantize", type=str.lower, choices=[*MIXES, *ALIASES], metavar="TYPE", help=quantize)
 
     add = parser.add_argument_group("how it runs").add_argument
     add("-t", "--threads", type=_automatic_below(1), metavar="N", help="default: the CPUs that the process may use")
@@ -97,10 +107,18 @@ def load_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments of `visum.load`."""
     names = "model", "mmproj", "threads", "context", "precision", "backend", "device"
     settings = {name: getattr(arguments, name) for name in names} | {"chat_template": _text(arguments.chat_template)}
-    lora: dict[str, float] = {}
+    weights = {"lora": adapter_scales(arguments), "quantize": arguments.quantize}
+    return settings | {name: value for name, value in weights.items() if value}
+
+
+def adapter_scales(arguments: argparse.Namespace) -> dict[str, float]:
+    """An adapter that is given twice, however its path is spelt, counts twice."""
+    scales: dict[str, float] = {}
+    spellings: dict[str, str] = {}
     for name, scale in arguments.lora or ():
-        lora[name] = lora.get(name, 0) + scale
-    return settings | {name: value for name, value in (("lora", lora), ("quantize", arguments.quantize)) if value}
+        first = spellings.setdefault(os.path.realpath(os.path.expanduser(name)), name)  # noqa: PTH111 (never raises)
+        scales[first] = scales.get(first, 0) + scale
+    return scales
 
 
 def _adapters(text: str) -> list[tuple[str, float]]:

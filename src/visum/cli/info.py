@@ -44,6 +44,11 @@ def _sections(facts: Mapping[str, Any]) -> Iterator[tuple[str, list[str]]]:
         yield part.capitalize(), _pairs(facts[part])
     types = facts["weight_types"].items()
     yield "Weights", [f"{part}: " + ", ".join(f"{t} {_size(n)}" for t, n in sizes.items()) for part, sizes in types]
+    widened = "{} runs as {}: {} in the file, {} here".format
+    yield (
+        "Widened",
+        [widened(t, w["to"], _size(w["file_bytes"]), _size(w["bytes"])) for t, w in facts["widened"].items()],
+    )
     weights, per_token = facts["memory"]["weight_bytes"], facts["memory"]["cache_bytes_per_token"]
     yield "Memory", [f"{_size(weights)} of weights, and {_size(per_token)} of cache for each token"]
     yield "Back end", _pairs(facts["backend"])

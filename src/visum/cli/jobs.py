@@ -10,9 +10,11 @@ import visum
 from visum.cli import flags
 
 if TYPE_CHECKING:
+    from visum.architectures.recording import Recording
     from visum.batch.job import Line, PageJob
     from visum.batch.resume import Remaining
     from visum.documents.inputs import Inputs
+    from visum.families.base import Family
 
 NO_INPUT = "the paths hold no picture or PDF that is not hidden. Check them."
 
@@ -65,17 +67,23 @@ def find_inputs(
 
 def identify(address: str | None, job: "PageJob", load: dict[str, Any]) -> dict[str, Any]:
     """All that decides the job's answers. It may download the model, and does not load it."""
+    from visum.adapters.sources import open_adapters
+    from visum.api.loading import check_fit
     from visum.api.memory import MemoryCheck
     from visum.api.sources import open_model
     from visum.backends import open_backends
     from visum.batch.identity import job_settings
 
-    def check_fit(*model: Any) -> None:
+    adapters = open_adapters(load.get("lora"), os.isatty(2))
+
+    def check(family: "Family", recording: "Recording") -> None:
+        memory = None
         if address in (None, "local"):  # a cluster's nodes have memory of their own
             backends = open_backends(load["backend"], load["precision"], load["threads"], load["device"])
-            MemoryCheck(load["model"], backends).check(*model)
+            memory = MemoryCheck(load["model"], backends)
+        check_fit(memory, adapters, load.get("quantize"), family, recording)
 
-    source = open_model(load["model"], load["mmproj"], progress=os.isatty(2), check_fit=check_fit)
+    source = open_model(load["model"], load["mmproj"], progress=os.isatty(2), check_fit=check)
     return job_settings(job, source, load)
 
 
@@ -88,7 +96,7 @@ def start(
     if address:
         from visum.batch.cluster import answer_on_ray
 
-        return answer_on_ray(address, load, settings["model"], job, items)
+        return answer_on_ray(address, load, settings, job, items)
     from visum.batch.runner import answer_items
 
     model = visum.load(**load)

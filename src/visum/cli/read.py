@@ -90,7 +90,8 @@ def _execute(arguments: argparse.Namespace) -> int:
     files = output and DocumentFiles(output, form, (items[0] for items in _documents(listing) if items[0].page))
 
     if layout:
-        job.layout_fingerprint = jobs.identify(arguments.ray, job, load | {"model": layout, "mmproj": None})["model"]
+        plain = load | {"model": layout} | dict.fromkeys(("mmproj", "lora", "quantize"))
+        job.layout_fingerprint = jobs.identify(arguments.ray, job, plain)["model"]
     settings = jobs.identify(arguments.ray, job, load)
     if files:
         journal = open_journal(files.state, [settings, output and form_of(output) and output.stem], note, keep=True)

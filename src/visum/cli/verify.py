@@ -31,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one object instead of the table")
     flags.add_prompt_flags(parser)
     add_picture_flags(parser)
-    flags.add_model_flags(parser, precision="exact")
+    flags.add_model_flags(parser, precision="exact", as_stored=True)
     parser.set_defaults(refuse=parser.error)
 
 
