@@ -76,7 +76,7 @@ class EncoderGraph(Graph[Views]):
 
     def per_view(self, name: str, rows: str, width: int, make: Callable[[Grid], Any], *, integer: bool = False) -> Node:
         """An input whose rows follow from each view's grid."""
-        kind = np.int32 if integer else np.float32
+        kind: Any = np.int32 if integer else np.float32
         return self.input(
             name,
             rows,

@@ -61,7 +61,7 @@ class Rope:
     def frequencies(self) -> Floats:
         # Rounded to float32 at each step, as transformers does: at long contexts the rounding shows in the angles.
         exponents = np.arange(0, self.size, 2, dtype=np.float32) / np.float32(self.size)
-        plain: Floats = 1 / (self.base ** exponents.astype(np.float64)).astype(np.float32)
+        plain: Floats = np.reciprocal((self.base ** exponents.astype(np.float64)).astype(np.float32))
         scaled: Floats = plain / np.float32(self.linear_factor) / np.array(self.divisors or 1, np.float32)
         scaled[scaled < 1e-20] = 0  # a huge divisor stands for a pair that does not turn
         return self.yarn.scaled(scaled, self.base) if self.yarn else scaled

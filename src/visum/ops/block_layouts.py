@@ -36,7 +36,7 @@ def _half(values: Floats) -> NDArray[np.float16]:
 def _join(numbers: NDArray[Any], bits: int, run: int, place: int = 0) -> Bytes:
     """Pack each number's `bits` bits from `place` up, in the order that `bit_fields` reads."""
     fields = (numbers.view(np.uint8) >> place & (1 << bits) - 1).reshape(len(numbers), -1, 8 // bits, run)
-    packed = fields[:, :, 0].copy()
+    packed: NDArray[Any] = fields[:, :, 0].copy()
     for part in range(1, 8 // bits):
         packed |= fields[:, :, part] << part * bits
     return packed.reshape(len(numbers), -1)

@@ -48,7 +48,8 @@ class WatchedTower:
             yield states
 
     def _sketch(self, rows: Floats) -> Floats:
-        return sketch(rows)[self._order]
+        ordered: Floats = sketch(rows)[self._order]
+        return ordered
 
     def _find_order(self) -> Any:
         """A tower with windows sorts its rows by window. Patches that hold their own number show where each went."""

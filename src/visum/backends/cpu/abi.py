@@ -6,7 +6,7 @@ import os
 from ctypes import c_char_p, c_double, c_float, c_int32, c_int64, c_void_p
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from visum.errors import BackendError
 
@@ -45,7 +45,7 @@ class Rope(ctypes.Structure):
 
 
 class Op(ctypes.Structure):
-    _fields_: Any = (("kind", c_int32), ("out", Operand))
+    _fields_: ClassVar[Any] = (("kind", c_int32), ("out", Operand))
 
 
 class Embed(Op):
