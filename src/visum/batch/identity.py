@@ -26,6 +26,7 @@ _CHECKPOINT_FILES = (
     "preprocessor_config.json",
     "processor_config.json",
     "special_tokens_map.json",
+    "tiktoken.model",
     "tokenizer.json",
     "tokenizer_config.json",
     "vocab.json",

@@ -24,8 +24,8 @@ from visum.errors import ModelError
 if TYPE_CHECKING:
     from visum.checkpoint.hub_client import Commit
 
-_SMALL_SUFFIXES = (".json", ".txt", ".jinja")
-_TOKENIZER_FILES = ({"tokenizer.json"}, {"vocab.json", "merges.txt"})
+_SMALL_SUFFIXES = (".json", ".txt", ".jinja", "tiktoken.model")
+_TOKENIZER_FILES = ({"tokenizer.json"}, {"vocab.json", "merges.txt"}, {"tiktoken.model"})
 _PREPROCESSOR, _PROCESSOR = "preprocessor_config.json", "processor_config.json"
 _TEMPLATES = ("chat_template.jinja", "chat_template.json")
 _SETTINGS = (_PREPROCESSOR, _PROCESSOR, "generation_config.json", "tokenizer_config.json", *_TEMPLATES)
