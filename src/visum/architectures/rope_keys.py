@@ -43,7 +43,7 @@ def rope_key(
 
         size = reading.so_far.head_size
         rope = Rope(
-            int(size * number("partial_rotary_factor", partial)) if partial else size,
+            _share_of(size, number("partial_rotary_factor", partial), own) if partial else size,
             number("rope_theta", base),
             pairing,
         )
@@ -51,7 +51,9 @@ def rope_key(
             own.raw("mrope_interleaved")  # the reference never reads it
             rope = replace(rope, sections=own.integers("mrope_section", sections), interleaved=interleaved)
         if proportional and own.raw("rope_type", "proportional") == "proportional":
-            turning = int(own.number("partial_rotary_factor", 1.0 if own.values else proportional) * size // 2)
+            turning = (
+                _share_of(size, own.number("partial_rotary_factor", 1.0 if own.values else proportional), own) // 2
+            )
             divisors = tuple(1.0 if pair < turning else _STILL for pair in range(size // 2))
             return replace(rope, divisors=divisors, linear_factor=own.number("factor", 1.0))
         return _scaled(rope, own, reading.so_far.context)
@@ -69,6 +71,12 @@ def rope_key(
         return _gguf_scaled(rope, metadata, reading.so_far.context)
 
     return key(in_checkpoint, in_gguf, write=lambda decoder: _entries(decoder.rope))
+
+
+def _share_of(size: int, share: float, settings: Settings) -> int:
+    if not 0 <= share <= 1:
+        raise ModelError(f"{settings.origin}: partial_rotary_factor must lie between 0 and 1. Correct it.")
+    return int(size * share)
 
 
 def _scaled(rope: Rope, own: Settings, context: int) -> Rope:

@@ -25,6 +25,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("deepstack_visual_indexes", "pruned_heads"), ([], {})),
     "rope.scaling.yarn_truncate": (True,),
     "rope.scaling.yarn_ext_factor": (1,),
+    "language_model_only": (False,),
     "attention.causal": (True,),
     "is_causal": (True,),
     "num_channels": (3,),
