@@ -12,7 +12,7 @@ from visum.checkpoint.model_files import ModelFiles
 from visum.checkpoint.settings import REQUIRED
 from visum.checkpoint.tensor_names import layer_names
 from visum.errors import ModelError
-from visum.layers.blocks import linear, rms_norm
+from visum.layers.blocks import linear, rms_norm, stacked_or_apart
 from visum.layers.decoder_graph import DecoderGraph
 from visum.layers.graph import Node
 from visum.layers.rope import Rope
@@ -163,10 +163,8 @@ class Decoder(KeyTable, ABC):
     ) -> Node:
         """Grouped-query attention, with a KV slot of its own."""
         size = self.head_size
-        q, k, v = (
-            linear(x, f"attn_{part}", heads * size, bias=qkv_bias)
-            for part, heads in zip("qkv", (self.heads, self.kv_heads, self.kv_heads), strict=True)
-        )
+        widths = {"attn_q": self.heads * size} | dict.fromkeys(("attn_k", "attn_v"), self.kv_heads * size)
+        q, k, v = stacked_or_apart(x, "attn_qkv", widths, bias=qkv_bias)
         if head_norms:
             q, k = self.norm(q, "attn_q_norm", size), self.norm(k, "attn_k_norm", size)
         q = q * query_factors if query_factors else q

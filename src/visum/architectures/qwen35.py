@@ -22,7 +22,7 @@ from visum.architectures.rope_keys import rope_key
 from visum.checkpoint.key_table import Reading, key
 from visum.checkpoint.settings import REQUIRED
 from visum.checkpoint.tensor_names import layer_names
-from visum.layers.blocks import activate, gated_mlp, linear, matmul
+from visum.layers.blocks import activate, gated_mlp, linear, matmul, stacked_or_apart
 from visum.layers.decoder_graph import DecoderGraph
 from visum.layers.experts import route, routed_experts
 from visum.layers.graph import Node
@@ -103,18 +103,24 @@ class Qwen35Text(Decoder):
         return gated_mlp(x, "silu")
 
     def gated_attention(self, graph: DecoderGraph, x: Node) -> Node:
-        size, both = self.head_size, graph.weight("attn_q.weight", 2 * self.heads * self.head_size, x.width)
-        queries_first = np.arange(both.shape[0], dtype=np.int32).reshape(-1, 2, size).swapaxes(0, 1).ravel()
-        q, gate = matmul(x, both.take_rows(queries_first)).chunk(2)  # the file has each head's gate after its query
-        k, v = (linear(x, f"attn_{part}", self.kv_heads * size) for part in "kv")
+        size, stacked = self.head_size, graph.has("attn_qkv.weight")
+        queries, keys = self.heads * size, self.kv_heads * size
+        weight = graph.weight(f"attn_{'qkv' if stacked else 'q'}.weight", 2 * (queries + keys * stacked), x.width)
+        rows = np.arange(weight.shape[0], dtype=np.int32)
+        rows[: 2 * queries] = rows[: 2 * queries].reshape(-1, 2, size).swapaxes(0, 1).flatten()
+        projected = matmul(x, weight.take_rows(rows))  # the file has each head's gate after its query
+        if stacked:
+            q, gate, k, v = projected.split(queries, queries, keys, keys)
+        else:
+            q, gate, k, v = *projected.chunk(2), *(linear(x, f"attn_{part}", keys) for part in "kv")
         q, k = self.norm(q, "attn_q_norm", size), self.norm(k, "attn_k_norm", size)
         mixed = graph.attend(q, k, v, KvSlot(self.kv_heads, size, size), self.rope, CAUSAL, size**-0.5)
         return linear(mixed * activate(gate, "sigmoid"), "attn_output", x.width)
 
     def delta_net(self, graph: DecoderGraph, x: Node) -> Node:
         heads, keys, values = self.value_heads, self.key_heads * self.key_size, self.value_width
-        qkv, gate = _stacked_or_apart(x, "attn_qkv_gate", {"attn_qkv": 2 * keys + values, "attn_gate": values})
-        betas, steps = _stacked_or_apart(x, "ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads})
+        qkv, gate = stacked_or_apart(x, "attn_qkv_gate", {"attn_qkv": 2 * keys + values, "attn_gate": values})
+        betas, steps = stacked_or_apart(x, "ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads})
         q, k, v = activate(causal_conv(qkv, "ssm_conv1d", self.conv_taps), "silu").split(keys, keys, values)
         rates = graph.weight("ssm_a", heads), graph.weight("ssm_dt.bias", heads)
         mixed = self.norm(delta_rule(q, k, v, betas, steps, *rates, self.key_size), "ssm_norm", values // heads)
@@ -171,9 +177,3 @@ class Qwen35MoeText(Qwen35Text):
     def to_gguf_layout(self, tensors: dict[str, Tensor]) -> None:
         super().to_gguf_layout(tensors)
         expert_tensors.stack_experts(tensors, self.width)
-
-
-def _stacked_or_apart(x: Node, stacked: str, widths: dict[str, int]) -> list[Node]:
-    if x.graph.has(f"{stacked}.weight"):
-        return linear(x, stacked, sum(widths.values())).split(*widths.values())
-    return [linear(x, name, width) for name, width in widths.items()]

@@ -17,6 +17,13 @@ def linear(x: Node, name: str, width: int | None = None, *, bias: bool = False) 
     return matmul(x, weight, x.graph.weight(f"{name}.bias", weight.shape[0]) if bias else None)
 
 
+def stacked_or_apart(x: Node, stacked: str, widths: dict[str, int], *, bias: bool = False) -> list[Node]:
+    """Several linear layers of one input. Files have a matrix for each, or one with all their rows in this order."""
+    if x.graph.has(f"{stacked}.weight"):
+        return linear(x, stacked, sum(widths.values()), bias=bias).split(*widths.values())
+    return [linear(x, name, width, bias=bias) for name, width in widths.items()]
+
+
 def head_linear(x: Node, name: str, heads: int, outputs: int | None = None) -> Node:
     """Each head of the row has a matrix of its own."""
     weight = x.graph.weight(f"{name}.weight", heads, outputs, x.width // heads if x.width % heads == 0 else 0)
