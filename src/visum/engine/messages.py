@@ -70,7 +70,7 @@ def choose_template(family: Family, choice: str | None) -> ChatTemplate:
     if choice is None:
         return family.template
     if choice in family.template_names:  # with the family's own layout and system turn, whatever the file holds
-        return ChatTemplate(family.own_template, family.name)
+        return family.built_in_template()
     if re.match(r'\s*\{\s*"', choice):  # as Jinja it would render, with the JSON around the prompt
         raise RequestError('the chat template is JSON, not Jinja source. Give only the value of its "chat_template".')
     if choice in NAMED_TEMPLATES or "{%" in choice or "{{" in choice:

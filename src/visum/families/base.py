@@ -142,7 +142,10 @@ class Family(ABC):
             template = None
         if template is None:
             self.files.corrections.append(f"there is no chat template; {self.name}'s own is used")
-        return template or ChatTemplate(self.own_template, self.name)
+        return template or self.built_in_template()
+
+    def built_in_template(self) -> ChatTemplate:
+        return ChatTemplate(self.own_template, self.name)
 
     @cached_property
     def generation(self) -> Settings:

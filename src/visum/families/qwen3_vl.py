@@ -10,7 +10,7 @@ from visum.checkpoint.model_files import ModelFiles
 from visum.families.base import Family, Vision
 from visum.grounding.qwen import QWEN3_VL
 from visum.preprocessing.smart_resize import SmartResize
-from visum.text.named_templates import CHATML
+from visum.text.qwen_templates import QWEN3_VL_CHAT
 
 
 class Qwen3Vl(Family):
@@ -24,7 +24,7 @@ class Qwen3Vl(Family):
     reasoning_markers = "<think>", "</think>"
     image_marker, image_token = "<|vision_start|><|image_pad|><|vision_end|>", "<|image_pad|>"
     template_names = ("chatml",)
-    own_template = CHATML
+    own_template = QWEN3_VL_CHAT
     grounding = QWEN3_VL
     unrecorded = ("the tower's rope base is 10000, and the mergers' GELU is the exact kind",)
 
