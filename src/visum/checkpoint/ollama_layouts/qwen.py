@@ -30,6 +30,7 @@ def qwen25_vl(draft: Draft) -> None:
     draft.vision.drop("spatial_patch_size")
     draft.vision.rename({"min_pixels": "image_min_pixels", "max_pixels": "image_max_pixels"})
     draft.vision.assume(CLIP_PIXELS | {"attention.layer_norm_epsilon": 1e-6})
+    draft.vision.assume({"patch_size": 14, "block_count": 32, "attention.head_count": 16})  # many configs omit these
     if full_layers := draft.vision.pop("fullatt_block_indexes", None):
         draft.clip["visum.vision.full_attention_layers"] = full_layers
     draft.rename(_QWEN25_NAMES)
