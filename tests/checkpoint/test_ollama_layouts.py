@@ -13,6 +13,7 @@ from checkpoint.test_ollama import add_blob, manifest_of
 import visum
 from visum.checkpoint.sources import open_model
 from visum.errors import ModelError
+from visum.text.template import read_template
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 NAMES = ["qwen3-vl", "gemma-3"]
@@ -23,8 +24,8 @@ def write(name, path, change=lambda kv, tensors: None):
     return ollama_converter.convert(tiny.checkpoint(name), path, lambda *file: (unrecorded(*file), change(*file)))
 
 
-def check_answers(name, model, mmproj=None, tolerance=2e-3):
-    loaded = visum.load(model, mmproj, precision="exact", backend="cpu", threads=1)
+def check_answers(name, model, mmproj=None, tolerance=2e-3, **settings):
+    loaded = visum.load(model, mmproj, precision="exact", backend="cpu", threads=1, **settings)
     for case in (tiny.case(name, case_name) for case_name in ("picture", "text-only")):
         result = loaded.ask(case.prompt, max_tokens=len(case.output_ids))
         assert (result.prompt_ids, result.output_ids) == (case.prompt_ids, case.output_ids)
@@ -50,6 +51,12 @@ def store(tmp_path, monkeypatch):
 def test_a_pulled_model_gives_the_references_answers(tmp_path, store, name):
     data = write(name, tmp_path / "single").read_bytes()
     check_answers(name, store("mine", {"renderer": name}, model=data, template=b"{{ .Prompt }}"))
+
+
+@pytest.mark.parametrize("name", ["qwen2.5-vl", "qwen3-vl-moe", "qwen3.5", "qwen3.5-moe"])
+def test_the_other_qwen_layouts(tmp_path, name):
+    """These tiny models' templates are plainer than their families'."""
+    check_answers(name, write(name, tmp_path / "single"), chat_template=read_template(tiny.checkpoint(name)).source)
 
 
 def test_the_file_can_be_named_alone_as_its_own_projector_or_by_its_folder(tmp_path):

@@ -27,8 +27,11 @@ PROMPTS = [
     [TAIL, SECOND, "?"],
     [TAIL[:50], SECOND, "?"],
 ]
-# Windows and whole pictures; positions on three axes; recurrent state; a window on every layer.
-every_kind = pytest.mark.parametrize("name", ["gemma-3", "qwen3-vl", "lfm2-vl", "mistral-window"])
+# Windows and whole pictures; positions on three axes; recurrent state; a window on every layer; delta nets and
+# experts; latent attention.
+every_kind = pytest.mark.parametrize(
+    "name", ["gemma-3", "qwen3-vl", "lfm2-vl", "mistral-window", "qwen3.5-moe", "kimi-vl"]
+)
 
 
 def bits(answer):

@@ -1,11 +1,11 @@
-"""Qwen3-VL, with pictures of 4 to 64 tokens."""
+"""Qwen3-VL, dense and with experts."""
 
-from tiny import vocabularies
-from tiny.checkpoints import HALVES, IN_ORDER, save, text_config
+from tiny import qwen
+from tiny.checkpoints import text_config
 from tiny.families import PROMPTS, Tiny
-from tiny.weights import FFN, HEADS, KV_HEADS, VISION_FFN, VISION_HEADS, VISION_WIDTH, WIDTH, Weights
+from tiny.weights import HEADS, KV_HEADS, VISION_FFN, VISION_HEADS, VISION_WIDTH, WIDTH, Weights
 
-HEAD_SIZE, DEEPSTACK = 32, [0, 2]
+HEAD_SIZE, DEEPSTACK, DECODER = 32, [0, 2], "model.language_model."
 
 
 def tower(weights, depth, deepstack):
@@ -30,46 +30,37 @@ def tower(weights, depth, deepstack):
     return config | {"out_hidden_size": WIDTH, "deepstack_visual_indexes": deepstack}
 
 
-def write(folder):
-    end, decoder = "<|im_end|>", "model.language_model."
-    named = {"vision_start": "<|vision_start|>", "vision_end": "<|vision_end|>"}
-    named |= {"image": "<|image_pad|>", "video": "<|video_pad|>"}
-    controls = ["<|endoftext|>", "<|im_start|>", end, *named.values()]
-    tokenizer, weights = vocabularies.byte_level("qwen2", controls), Weights()
-    for layer in (f"{decoder}layers.{number}." for number in range(3)):
-        for part, heads in zip("qkv", (HEADS, KV_HEADS, KV_HEADS), strict=True):
-            weights.linear(f"{layer}self_attn.{part}_proj", heads * HEAD_SIZE, WIDTH, False)
-        weights.linear(f"{layer}self_attn.o_proj", WIDTH, HEADS * HEAD_SIZE, False)
-        for part, shape in (("gate", (FFN, WIDTH)), ("up", (FFN, WIDTH)), ("down", (WIDTH, FFN))):
-            weights.linear(f"{layer}mlp.{part}_proj", *shape, False)
-        for part in "qk":
-            weights.draw(f"{layer}self_attn.{part}_norm.weight", HEAD_SIZE, scale=0.2, centre=1.5)
+def attention(weights, layer, gated=False):
+    for part, heads in zip("qkv", (HEADS * (1 + gated), KV_HEADS, KV_HEADS), strict=True):
+        weights.linear(f"{layer}self_attn.{part}_proj", heads * HEAD_SIZE, WIDTH, False)
+    weights.linear(f"{layer}self_attn.o_proj", WIDTH, HEADS * HEAD_SIZE, False)
+    for part in "qk":
+        weights.draw(f"{layer}self_attn.{part}_norm.weight", HEAD_SIZE, scale=0.2, centre=1.5)
+
+
+def write(folder, sparse=False):
+    kind, layers = ("qwen3_vl_moe", 2) if sparse else ("qwen3_vl", 3)
+    tokenizer, weights = qwen.tokenizer(), Weights()
+    text = text_config(f"{kind}_text", tokenizer, layers, head_dim=HEAD_SIZE, rope_theta=500)
+    text["rope_scaling"] = {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [8, 4, 4]}
+    for layer in (f"{DECODER}layers.{number}." for number in range(layers)):
+        attention(weights, layer)
+        if sparse:
+            text |= qwen.experts(weights, f"{layer}mlp.", transposed=True)
+        else:
+            qwen.gated_mlp(weights, f"{layer}mlp.")
         for part in ("input", "post_attention"):
             weights.norm(f"{layer}{part}_layernorm", WIDTH, False)
-    weights.vocabulary(tokenizer, end, f"{decoder}embed_tokens", f"{decoder}norm", "lm_head")
-    text = text_config("qwen3_vl_text", tokenizer, 3, head_dim=HEAD_SIZE, rope_theta=500)
-    text["rope_scaling"] = {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [8, 4, 4]}
-    config = {"model_type": "qwen3_vl", "tie_word_embeddings": False, "text_config": text}
-    config["vision_config"] = {"model_type": "qwen3_vl"} | tower(weights, 4, DEEPSTACK)
-    config |= {f"{name}_token_id": tokenizer.token_to_id(token) for name, token in named.items()}
-    images = {"processor_class": "Qwen3VLProcessor", "patch_size": 16, "temporal_patch_size": 2, "merge_size": 2}
-    images |= {"size": {"shortest_edge": 4 * 32**2, "longest_edge": 64 * 32**2}} | HALVES
-    template = (
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
-        + IN_ORDER.replace("<image>", "<|vision_start|><|image_pad|><|vision_end|>")
-        + "<|im_end|>\n{% endfor %}{{ '<|im_start|>assistant\\n' if add_generation_prompt }}"
+    weights.vocabulary(tokenizer, qwen.END, f"{DECODER}embed_tokens", f"{DECODER}norm", "lm_head")
+    config = {"model_type": kind, "tie_word_embeddings": False, "text_config": text}
+    config["vision_config"] = {"model_type": kind} | (
+        tower(weights, 2, [0]) if sparse else tower(weights, 4, DEEPSTACK)
     )
-    save(
-        folder,
-        weights,
-        tokenizer,
-        {"eos_token": end, "pad_token": "<|endoftext|>"},
-        config=config,
-        preprocessor_config=images | {"image_processor_type": "Qwen2VLImageProcessorFast"},
-        video_preprocessor_config=images | {"video_processor_type": "Qwen3VLVideoProcessor"},
-        chat_template={"chat_template": template},
-    )
+    qwen.save(folder, weights, tokenizer, config, "Qwen3VL")
 
 
 _PROMPTS = PROMPTS | {"halves": [(144, 112), "Read it."], "large": [(701, 530), "Read it."]}  # 4.5 and 3.5 tokens
-MODELS = {"qwen3-vl": Tiny(write, _PROMPTS)}
+MODELS = {
+    "qwen3-vl": Tiny(write, _PROMPTS),
+    "qwen3-vl-moe": Tiny(lambda folder: write(folder, sparse=True), qwen.PROMPTS),
+}
