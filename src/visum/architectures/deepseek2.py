@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from visum.architectures import expert_tensors
 from visum.architectures.decoder import TENSOR_NAMES, Decoder, context_key
 from visum.architectures.rope_keys import rope_key
-from visum.checkpoint.key_table import Reading, key
+from visum.checkpoint.key_table import AllowedValues, Reading, key
 from visum.checkpoint.settings import REQUIRED
 from visum.checkpoint.tensor_names import layer_names
 from visum.errors import ModelError
@@ -49,7 +49,12 @@ class Deepseek2(Decoder):
     architecture = "deepseek2"
     model_types = ("deepseek_v3",)
     tensor_names = TENSOR_NAMES | expert_tensors.TENSOR_NAMES | layer_names("layers", "blk", _LAYER_NAMES)
-    only = {"hidden_act": ("silu",), "q_lora_rank": (), "scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",)}
+    only: ClassVar[AllowedValues] = {
+        "hidden_act": ("silu",),
+        "q_lora_rank": (),
+        "scoring_func": ("sigmoid",),
+        "topk_method": ("noaux_tc",),
+    }
     only |= {"norm_topk_prob": (True,), "rope_interleave": (True,)} | dict.fromkeys(
         ("n_group", "topk_group", "moe_layer_freq"), (1,)
     )

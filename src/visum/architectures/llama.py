@@ -8,7 +8,7 @@ import numpy as np
 
 from visum.architectures.decoder import Decoder, context_key, kv_heads_key
 from visum.architectures.rope_keys import rope_key
-from visum.checkpoint.key_table import Reading, has_tensor, key
+from visum.checkpoint.key_table import AllowedValues, Reading, has_tensor, key
 from visum.layers.blocks import gated_mlp
 from visum.layers.decoder_graph import DecoderGraph
 from visum.layers.graph import Node
@@ -33,7 +33,7 @@ def _mistral_window(reading: Reading) -> int | None:
 class Llama(Decoder):
     architecture = "llama"
     model_types: ClassVar[tuple[str, ...]] = ("llama",)
-    only = {"hidden_act": ("silu",)}
+    only: ClassVar[AllowedValues] = {"hidden_act": ("silu",)}
     inert_keys = rf"{Decoder.inert_keys}|sliding_window|is_llama_config"
 
     rope: Rope = rope_key(1e4, "adjacent")

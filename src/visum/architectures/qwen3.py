@@ -6,7 +6,7 @@ from typing import ClassVar
 from visum.architectures.decoder import Decoder, context_key, head_size_key, kv_heads_key
 from visum.architectures.qwen2 import no_window
 from visum.architectures.rope_keys import rope_key
-from visum.checkpoint.key_table import key
+from visum.checkpoint.key_table import AllowedValues, key
 from visum.layers.blocks import gated_mlp
 from visum.layers.decoder_graph import DecoderGraph
 from visum.layers.graph import Node
@@ -17,7 +17,7 @@ from visum.layers.rope import Rope
 class Qwen3(Decoder):
     architecture = "qwen3"
     model_types: ClassVar[tuple[str, ...]] = ("qwen3",)
-    only = {"hidden_act": ("silu",)}
+    only: ClassVar[AllowedValues] = {"hidden_act": ("silu",)}
     inert_keys = rf"{Decoder.inert_keys}|sliding_window"
 
     kv_heads: int = kv_heads_key(32)

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from visum.architectures import expert_tensors
 from visum.architectures.decoder import TENSOR_NAMES, head_size_key, kv_heads_key
 from visum.architectures.qwen3 import Qwen3VlText
-from visum.checkpoint.key_table import key
+from visum.checkpoint.key_table import AllowedValues, key
 from visum.layers.experts import route, routed_experts
 from visum.layers.graph import Node
 from visum.ops.tensor import Tensor
 
-ALL_LAYERS_SPARSE = {"hidden_act": ("silu",), "decoder_sparse_step": (1,), "mlp_only_layers": ([],)}
+ALL_LAYERS_SPARSE: AllowedValues = {"hidden_act": ("silu",), "decoder_sparse_step": (1,), "mlp_only_layers": ([],)}
 TRAINING_KEYS = "norm_topk_prob|router_aux_loss_coef|output_router_logits"  # the reference always normalises
 
 

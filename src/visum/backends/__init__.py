@@ -25,7 +25,7 @@ class Backends:
 
     def choose(self, program: Program) -> Backend:
         """The first back end that runs every op of the program as it is."""
-        reasons = []
+        reasons: list[str] = []
         for backend in self.chain:
             lack = next(filter(None, map(backend.declines, program.ops)), None)
             if lack is None:

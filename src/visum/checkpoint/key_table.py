@@ -17,6 +17,8 @@ _GETTERS: dict[Any, str] = {int: "integer", float: "number", bool: "flag", str: 
 _GETTERS |= {int | None: "integer", float | None: "number", tuple[int, ...]: "integers", tuple[float, ...]: "numbers"}
 _SAME = object()
 
+AllowedValues: TypeAlias = dict[str, tuple[Any, ...]]
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -75,9 +77,7 @@ def choice(name: str, values: Mapping[Any, Any]) -> Callable[[Reading], Any]:
 @dataclass(frozen=True, kw_only=True)
 class KeyTable:
     section: ClassVar[Section]
-    only: ClassVar[
-        Mapping[str, tuple[Any, ...]]
-    ] = {}  # a checkpoint's keys for which just these values are implemented
+    only: ClassVar[AllowedValues] = {}  # a checkpoint's keys for which just these values are implemented
     inert_keys: ClassVar[str] = ""  # a regular expression for keys that change nothing, in either format
     tensor_names: ClassVar[dict[str, str]] = {}  # from a checkpoint's modules to GGUF's; N is a layer's number
     held_tensors: ClassVar[tuple[str, ...]] = ()  # those that it uses outside any forward pass

@@ -47,11 +47,11 @@ def _levels(values: Floats, steps: NDArray[Any], lowest: int) -> Bytes:
     inverse = np.divide(1, steps, out=np.zeros(steps.shape, np.float32), where=steps != 0)
     levels = values.reshape(*steps.shape, -1) * inverse[..., None]
     with np.errstate(invalid="ignore"):  # a scale that is not finite stays so, whatever the levels
-        return (np.rint(levels) - lowest).astype(np.uint8).reshape(len(steps), -1)
+        return np.asarray(np.rint(levels) - lowest, np.uint8).reshape(len(steps), -1)
 
 
 def _odd(fields: NDArray[Any]) -> NDArray[np.int8]:
-    return (2 * fields + 1).astype(np.int8)
+    return np.asarray(2 * fields + 1, np.int8)
 
 
 def _in_eighths(values: Floats, scale: Floats, sub_scales: NDArray[np.int8]) -> Blocks:

@@ -46,7 +46,7 @@ class DecoderGraph(Graph[Step]):
     ) -> Node:
         """Turn the queries and keys, append to the slot, and attend. Without keys, the slot is another layer's."""
         heads = queries.width // slot.key_size
-        appended = (keys.value, values.value) if keys and values else (None, None)
+        appended = (keys.value if keys else None, values.value if values else None)
         widths = [heads * slot.key_size, slot.heads * slot.key_size, slot.heads * slot.value_size]
         fits = all(x is None or x.width == width for x, width in zip((queries, keys, values), widths, strict=True))
         if not fits or heads % slot.heads or rope.size > slot.key_size or slot.window not in (None, mask.window):

@@ -70,7 +70,7 @@ class Quantiser:
         if kind.name not in _GRIDS:  # floats and Q8_0, where rounding is all that there is to do
             return np.ascontiguousarray(round_to(values, kind)).view(np.uint8)
         grid, table = _GRIDS[kind.name], IQ4_LEVELS.astype(np.int8)
-        values = np.require(values, np.float32, "CA").reshape(-1, kind.block)
+        values = np.require(values, np.float32, ["C", "A"]).reshape(-1, kind.block)
         levels, factors = np.empty(values.shape, np.uint8), np.empty((len(values), 2), np.float32)
         sub_factors = np.empty((len(values), 2, kind.block // grid.sub_block), np.int8)
         job = abi.QuantiseJob(

@@ -61,7 +61,8 @@ def _thinking(request: Generation, defaults: Options) -> Options:
     standing = dict(defaults.get("template_arguments") or {})
     if own.get("think") is False:
         standing.pop("reasoning_effort", None)
-    return own | {"template_arguments": {**standing, **(own.get("template_arguments") or {})}}
+    own["template_arguments"] = {**standing, **(own.get("template_arguments") or {})}
+    return own
 
 
 def _constraints(request: ChatRequest) -> dict[str, Options]:

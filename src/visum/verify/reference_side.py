@@ -1,7 +1,7 @@
 """Tracing transformers, through hooks on its modules."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -44,8 +44,9 @@ class TransformersSide:
             ids, pixels = inputs["input_ids"][0].tolist(), read_pixels(inputs, reference.patch, reference.merge)
             forward, given = partial(reference.forward, inputs), dict[str, Any]()
             tower = None if reference.tower is None else WatchedTower(reference.tower, forward)
+            watching: AbstractContextManager[list[Floats]] = tower.watch() if tower else nullcontext([])
             with (
-                tower.watch() if tower else nullcontext([]) as states,
+                watching as states,
                 reference.decoder.register_forward_pre_hook(lambda _, __, named: given.update(named), with_kwargs=True),
             ):
                 output = forward()

@@ -97,7 +97,8 @@ def verify(
             notes.append(f"{question.name}: left out, as the reference fails at that size")
             continue
         if not expected.normalised:  # a wrong mean or deviation then shows one stage later
-            expected.views = [(view - np.float32(tower.mean)) / np.float32(tower.std) for view in expected.views]
+            mean, std = np.array([tower.mean, tower.std], np.float32)
+            expected.views = [(view - mean) / std for view in expected.views]
         found = side.trace(question, expected.answer)
         picture = PictureReport(question.name, question.size, compare(found, expected, limits, tower.std), None)
         cause = Evidence(family, source, found, expected).cause(picture.first) if picture.first else None

@@ -201,7 +201,8 @@ def cached_attention(op: ops.CachedAttention, values: Mapping[ops.Value | None, 
         visible = values[op.visible][rows]
         start, end = visible[:, 0].min() // size * size, visible[:, 1].max()  # earlier pages may be gone
         cache = np.concatenate([page.arrays[slot] for page in pages[start // size :]])[: end - start]
-        results.append(_attend(queries[rows], *np.split(cache, [slot.key_size], axis=2), visible - start))
+        seen_keys, seen_values = np.split(cache, [slot.key_size], axis=2)
+        results.append(_attend(queries[rows], seen_keys, seen_values, visible - start))
     return np.vstack(results)
 
 

@@ -95,7 +95,7 @@ class Interpreter:
                 yield len(out) * self._weights.products[op].matrix.numel()
             case ops.HeadLinear():
                 stack = self._weights.tables[op.weight]
-                heads = self._values[op.x].to(stack.dtype).unflatten(1, (len(stack), -1)).transpose(0, 1)
+                heads = torch.unflatten(self._values[op.x].to(stack.dtype), 1, (len(stack), -1)).transpose(0, 1)
                 out = (heads @ stack.mT).transpose(0, 1).flatten(1)
                 yield len(out) * stack.numel()
             case ops.Experts():
@@ -185,7 +185,7 @@ class Interpreter:
 
     def _rotated(self, rows: Tensor, size: int, op: ops.Attention | ops.CachedAttention) -> Tensor:
         """As [rows, heads, size] of the device's type, with rotary positions."""
-        heads = rows.unflatten(1, (-1, size))
+        heads = torch.unflatten(rows, 1, (-1, size))
         if op.rotation is None:
             return heads.to(self._device.dtype)
         axis = 2 if op.pairing == "halves" else 3  # of the pairs, in [rows, heads, 2, n] or [rows, heads, n, 2]
@@ -200,11 +200,11 @@ class Interpreter:
     def _attention(self, op: ops.Attention) -> Pieces:
         size = op.queries.width // op.heads
         operands = [self._rotated(self._values[value], size, op) for value in (op.queries, op.keys)]
-        operands.append(self._values[op.values].unflatten(1, (-1, size)).to(self._device.dtype))
+        operands.append(torch.unflatten(self._values[op.values], 1, (-1, size)).to(self._device.dtype))
         parts, first = [], 0
         for rows, equal_segments in groupby(filter(None, self._operands.segments[op.segments])):
             end = first + sum(equal_segments)
-            heads = [x[first:end].unflatten(0, (-1, rows)).transpose(1, 2) for x in operands]
+            heads = [torch.unflatten(x[first:end], 0, (-1, rows)).transpose(1, 2) for x in operands]
             queries, keys, values = (repeat_heads(x, op.heads // x.shape[1]) for x in heads)
             mixed = yield from attend(self._device, queries, keys, values, None, op.scale)
             parts.append(mixed.transpose(1, 2).reshape(-1, op.out.width))
@@ -216,7 +216,7 @@ class Interpreter:
         queries = self._rotated(self._normalise(self._values[op.queries], op.query_norm), slot.key_size, op)
         if op.keys and op.values:
             keys = self._rotated(self._normalise(self._values[op.keys], op.key_norm), slot.key_size, op)
-            values = self._values[op.values].unflatten(1, (slot.heads, -1)).to(device.dtype)
+            values = torch.unflatten(self._values[op.values], 1, (slot.heads, -1)).to(device.dtype)
             entries = torch.split(torch.cat([keys, values], 2), self._batch_rows)
         key, group = (self._allocator.layout.group_of(slot), op.visible), queries.shape[1] // slot.heads
         if (key, group) not in self._attentions:
@@ -251,11 +251,11 @@ class Interpreter:
         (heads, key_size, value_size), tables = op.slot.shape, self._weights.tables
 
         def unit_heads(value: ops.Value) -> Tensor:
-            x = self._values[value].float().unflatten(1, (-1, key_size))
+            x = torch.unflatten(self._values[value].float(), 1, (-1, key_size))
             return (x * (x.square().sum(2, keepdim=True) + 1e-6).rsqrt()).repeat(1, heads // x.shape[1], 1)
 
         log_decays = tables[op.decay_rate] * functional.softplus(self._values[op.steps].float() + tables[op.step_bias])
-        values, betas = self._values[op.values].float().unflatten(1, (heads, -1)), self._values[op.betas].float()
+        values, betas = torch.unflatten(self._values[op.values].float(), 1, (heads, -1)), self._values[op.betas].float()
         operands = [unit_heads(op.queries) * key_size**-0.5, unit_heads(op.keys), values]
         joined = torch.cat([*operands, betas.sigmoid()[..., None], log_decays[..., None]], 2)
         parts, batch_rows = [], torch.split(joined, self._batch_rows)
