@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tiny
 from safetensors.numpy import load_file, save_file
+from tiny.weights import VISION_WIDTH
 from weights.stored import FOLDER, answers, ask, assert_answers_as
 
 import visum
@@ -103,6 +104,19 @@ def test_a_gguf_adapter_for_experts(tmp_path):
     np.testing.assert_allclose(
         open_adapters(path)[0].deltas["w"].to_float(), np.einsum("eor,eri->eoi", b, a), atol=1e-5
     )
+
+
+def test_a_pair_may_lack_the_tower_block_that_is_never_run(tmp_path):
+    def blocks(*numbers):
+        module = "base_model.model.model.vision_tower.encoder.layers.{}.self_attn.q_proj.lora_{}.weight".format
+        rng, shapes = np.random.default_rng(0), {"A": (2, VISION_WIDTH), "B": (VISION_WIDTH, 2)}
+        factors = {module(n, f): rng.standard_normal(shapes[f], np.float32) for n in numbers for f in shapes}
+        return changed(tmp_path, tensors=lambda _: factors)
+
+    expected = ask(load("llava-1.5", lora=blocks(1))).logprobs
+    np.testing.assert_allclose(ask(load("llava-1.5", "gguf", lora=blocks(1, 2))).logprobs, expected, atol=1e-4)
+    with pytest.raises(visum.ModelError, match="which the model lacks"):
+        load("llava-1.5", "gguf", lora=blocks(1, 3))
 
 
 def renamed(old, new):

@@ -71,5 +71,9 @@ def added(base: Tensor, delta: Tensor) -> Tensor:
     return total if len(base.shape) in (2, 3) else total.reshape(*base.shape)
 
 
+def in_float32(matrix: Tensor) -> Tensor:
+    return _computed(matrix.shape, matrix.to_float, matrix)
+
+
 def _misfit(origin: str, up: Tensor, down: Tensor) -> ModelError:
     return ModelError(f"{origin} has factors of {up.shape} and {down.shape}, which do not fit. Save the adapter again.")

@@ -1,17 +1,20 @@
 """A model with LoRA adapters merged into its weights."""
 
 import copy
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from visum.adapters.changes import WRONG_BASE, Adapter, added
+from visum.adapters.changes import WRONG_BASE, Adapter, added, in_float32
 from visum.checkpoint.folder import Checkpoint
 from visum.checkpoint.tensor_names import rename, without_wrappers
 from visum.errors import ModelError
 from visum.families.base import Family
 from visum.ops.tensor import Tensor
+from visum.ops.weight_types import F32
 
 _TABLE, _HEAD = "token_embd.weight", "output.weight"
+_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 def adapt(family: Family, adapters: Sequence[Adapter]) -> Family:
@@ -49,9 +52,17 @@ def _adapted_checkpoint(family: Family, checkpoint: Checkpoint, adapters: Sequen
         own_names[_HEAD] = next(f"{module}.weight" for module, target in names.items() if target == "output")
         tensors[own_names[_HEAD]] = tensors[own_names[_TABLE]]
     _merge(tensors, adapters, lambda name: name if name in tensors else own_names.get(gguf_name(name), name))
+    _match_experts(tensors)
     adapted = copy.copy(checkpoint)
     adapted.tensors = tensors
     return adapted
+
+
+def _match_experts(tensors: dict[str, Tensor]) -> None:
+    """Experts that are stored apart get stacked, so the unchanged ones of a stack must become float32 too."""
+    stacks = {name: _EXPERT.sub(".", name) for name in tensors if _EXPERT.search(name)}
+    changed = {stack for name, stack in stacks.items() if tensors[name].type == F32}
+    tensors |= {n: in_float32(tensors[n]) for n, stack in stacks.items() if stack in changed and tensors[n].type != F32}
 
 
 def _in_gguf_layout(family: Family, adapter: Adapter) -> Adapter:
@@ -63,16 +74,16 @@ def _in_gguf_layout(family: Family, adapter: Adapter) -> Adapter:
     if adapter.architecture:
         return adapter
 
+    def unused(name: str) -> bool:
+        """Where a tower's last block is not run, as in LLaVA, converters drop it. PEFT adapts it all the same."""
+        return name.startswith(f"v.blk.{family.tower.layers}.") or any(part.is_inert(name) for part in family.parts)
+
     def laid_out(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """What the layout does to a matrix is linear, so it can be done to a change of one too."""
         renamed = rename(tensors, _names(family))
         for part in family.parts:
             part.to_gguf_layout(renamed)
-        return {
-            name: tensor
-            for name, tensor in renamed.items()
-            if name in family.files.tensors or not any(part.is_inert(name) for part in family.parts)
-        }
+        return {name: tensor for name, tensor in renamed.items() if name in family.files.tensors or not unused(name)}
 
     return replace(adapter, deltas=laid_out(adapter.deltas), replacements=laid_out(adapter.replacements))
 
