@@ -96,7 +96,8 @@ def test_a_second_process_is_refused_and_ctrl_c_keeps_whole_lines(capsys):
     assert 1 <= len(read()) < 40
 
 
-def test_a_full_disk_loses_nothing():
+def test_a_full_disk_loses_nothing(monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # Python would keep a module's file that the limit cut short
     save_pictures("in", 20)
     with start(words("in"), preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))) as job:
         message = job.communicate(timeout=PATIENCE)[1]

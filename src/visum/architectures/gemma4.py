@@ -156,8 +156,9 @@ class Gemma4Text(Decoder):
         size = self.per_layer_size
         table = graph.weight("per_layer_token_embd.weight", graph.table.shape[0], self.layers * size)
         projected = linear(x, "per_layer_model_proj", table.shape[1]) * self.width**-0.5
-        both: Node = graph.look_up(table) * size**0.5 + self.norm(projected, "per_layer_proj_norm", size)
-        return (both * 0.5**0.5).chunk(self.layers)
+        both = graph.look_up(table) * size**0.5 + self.norm(projected, "per_layer_proj_norm", size)
+        scaled: Node = both * 0.5**0.5
+        return scaled.chunk(self.layers)
 
     def self_attention(self, graph: DecoderGraph, x: Node, layer: int, slots: dict[bool, KvSlot]) -> Node:
         """`slots` holds the latest slot of a local layer, and of a global one."""

@@ -193,7 +193,7 @@ class Interpreter:
             cos, sin = self._values[op.rotation][:, None].chunk(2, dim=2)
             self._turns[op.rotation, op.pairing] = cos.unsqueeze(axis), torch.stack([-sin, sin], axis)
         (cos, signed_sin), width = self._turns[op.rotation, op.pairing], op.rotation.width
-        pairs = heads[..., :width].float().unflatten(2, signed_sin.shape[2:])
+        pairs = torch.unflatten(heads[..., :width].float(), 2, signed_sin.shape[2:])
         turned = torch.addcmul(pairs * cos, pairs.flip(axis), signed_sin).flatten(2)
         return (turned if width == size else torch.cat([turned, heads[..., width:]], 2)).to(self._device.dtype)
 
