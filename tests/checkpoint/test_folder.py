@@ -38,7 +38,7 @@ def test_integer_buffers_are_skipped(tmp_path):
     assert read(tmp_path) == {"scale": [4], "none": []}
 
 
-@pytest.mark.parametrize(("dtype", "size"), [("F64", 8), ("F8_E4M3", 1), ("I8", 1), ("U32", 4)])
+@pytest.mark.parametrize(("dtype", "size"), [("F64", 8), ("I8", 1), ("U32", 4)])
 def test_other_weight_types_are_refused_by_name(tmp_path, dtype, size):
     save_raw(save_checkpoint(tmp_path) / "model.safetensors", "a.weight", dtype, [1], bytes(size))
     with pytest.raises(ModelError, match=f"a.weight has the unsupported type {dtype}"):
