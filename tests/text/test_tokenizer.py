@@ -6,6 +6,7 @@ from functools import cache
 
 import pytest
 import tokenizers
+from tiny.vocabularies import TEKKEN
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from visum.errors import ContextError, ModelError, RequestError
@@ -22,6 +23,7 @@ PATTERNS = {
     "qwen2": QWEN2,
     "lfm2": QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|"),
     "qwen35": QWEN2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}"),
+    "tekken": TEKKEN,
 }
 BYTE_LEVEL = ["gpt-2", "smollm", *PATTERNS]
 
@@ -352,6 +354,12 @@ def test_the_tokens_that_end_a_turn():
     assert to_gguf(from_gguf(small, "m.gguf"), 3, {0, 2})["tokenizer.ggml.eot_token_id"] == 2
 
 
+@pytest.mark.parametrize(("pre", "implied"), [("tekken", True), ("pixtral", True), ("qwen2", False)])
+def test_a_pre_tokenizers_name_implies_the_bos_and_whole_words(pre, implied):
+    ours = from_gguf(SMALL | gguf(pre=pre, merges=[], bos_token_id=0), "m.gguf")
+    assert (ours.adds_bos, ours.encode_stretches(["ab"])) == (implied, [[2] if implied else [0, 1]])
+
+
 def test_only_old_qwen2_files_may_leave_out_the_pre_tokenizer():
     assert from_gguf(SMALL | {"general.architecture": "qwen2"}, "m.gguf").encode_stretches(["aab"]) == [[0, 2]]
     with pytest.raises(ModelError, match="does not name"):
@@ -362,7 +370,7 @@ def test_only_old_qwen2_files_may_leave_out_the_pre_tokenizer():
     ("change", "cause"),
     [
         ({"model": "bert"}, "bert"),
-        ({"pre": "tekken"}, "tekken"),
+        ({"pre": "falcon"}, "falcon"),
         ({"model": "llama"}, "scores' is missing"),
         ({"token_type": [1]}, "1 entries for 3"),
         ({"merges": ["ab"]}, "two parts"),

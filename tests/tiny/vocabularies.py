@@ -43,6 +43,11 @@ _SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"
 )
+TEKKEN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def _bpe(alphabet, words, **options):
@@ -62,14 +67,14 @@ def _finish(tokenizer, controls, bos):
 
 
 def byte_level(kind, controls, bos=None):
-    """`kind` is "digits" (SmolVLM, Granite), "lfm2" or "qwen2"."""
+    """`kind` is "digits" (SmolVLM, Granite), "lfm2", "qwen2" or "tekken"."""
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     words = [to_bytes.pre_tokenize_str(word)[0][0] for word in _WORDS]
-    tokenizer = _bpe(sorted(pre_tokenizers.ByteLevel.alphabet()), words)
+    tokenizer = _bpe(sorted(pre_tokenizers.ByteLevel.alphabet()), words, ignore_merges=kind == "tekken")
     if kind == "digits":
         steps = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
     else:
-        pattern = _SPLIT.replace("DIGITS", "{1,3}" if kind == "lfm2" else "")
+        pattern = TEKKEN if kind == "tekken" else _SPLIT.replace("DIGITS", "{1,3}" if kind == "lfm2" else "")
         steps = [pre_tokenizers.Split(Regex(pattern), "isolated"), to_bytes]
     if kind == "qwen2":
         tokenizer.normalizer = normalizers.NFC()
@@ -88,3 +93,11 @@ def sentencepiece(controls):
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     )
     return _finish(tokenizer, own + controls, "<s>")
+
+
+def unprefixed_sentencepiece(controls):
+    """The same, but neither a space nor a BOS is put in front."""
+    tokenizer = sentencepiece(controls)
+    tokenizer.normalizer, tokenizer.post_processor = normalizers.Replace(" ", "▁"), None
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    return tokenizer

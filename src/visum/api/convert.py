@@ -22,7 +22,7 @@ from visum.ops.tensor import Tensor
 from visum.ops.weight_types import TYPE_NAMED
 from visum.quantising.mixes import MIXES, choose_types, mix_name
 from visum.quantising.search import Quantiser
-from visum.text.gguf_tokenizer import to_gguf
+from visum.text.gguf_tokenizer import SUPPRESS_TOKENS, to_gguf
 
 _VISION_PREFIXES = ("v.", "mm.")
 
@@ -132,5 +132,6 @@ def _text_entries(family: Family, tensors: Mapping[str, Tensor]) -> dict[str, An
         | family.decoder.gguf_entries(prefix)
         | to_gguf(family.tokenizer, tensors["token_embd.weight"].shape[0], family.end_tokens)
         | {"tokenizer.chat_template": family.template.source}
+        | ({SUPPRESS_TOKENS: kept["suppress_tokens"]} if kept.get("suppress_tokens") else {})
         | {f"visum.generation.{key}": value for key, value in kept.items()}
     )

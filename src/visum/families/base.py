@@ -21,7 +21,7 @@ from visum.grounding.box_tokens import BoxTokens
 from visum.grounding.convention import Convention
 from visum.preprocessing.plan import Preprocessing
 from visum.text.checkpoint_tokenizer import from_checkpoint
-from visum.text.gguf_tokenizer import from_gguf
+from visum.text.gguf_tokenizer import SUPPRESS_TOKENS, from_gguf
 from visum.text.parts import Part, Text
 from visum.text.template import ChatTemplate, read_template
 from visum.text.tokenizer import Tokenizer
@@ -152,7 +152,8 @@ class Family(ABC):
         """generation_config.json, which a converted file keeps under `visum.generation.`."""
         if isinstance(self.source, GgufPair):
             metadata = self.source.text.metadata
-            return Settings(metadata.under("visum.generation.").values, metadata.origin)
+            suppressed = {"suppress_tokens": metadata.values.get(SUPPRESS_TOKENS)}
+            return Settings(suppressed | dict(metadata.under("visum.generation.").values), metadata.origin)
         settings = self.source.settings("generation_config.json")
         if settings.values or (self.source.folder / "generation_config.json").is_file():
             return settings

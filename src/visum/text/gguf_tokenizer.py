@@ -21,9 +21,10 @@ from visum.text.tokenizer import Tokenizer, building
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 _PREFIX = "tokenizer.ggml."
+SUPPRESS_TOKENS = _PREFIX + "suppress_tokens"  # llama.cpp's copy of that generation setting
 
 # What a pre-tokenizer's name implies, where the file does not say.
-_ADD_BOS = ("lfm2", "llama-bpe")
+_ADD_BOS = ("lfm2", "llama-bpe", "tekken", "pixtral")
 _TAKE_WHOLE_WORDS = (*_ADD_BOS, "glm4", "chatglm-bpe", "kimi-k2")  # a word that the vocabulary has skips the merges
 _NFC = ("qwen2", "qwen35")
 # Tokenizers that have another's steps and a name of their own in llama.cpp, each with a token that tells it apart.

@@ -93,6 +93,9 @@ _SINGLE_DIGITS = [{"type": "Digits", "individual_digits": True}, *_GPT2]
 _THREE_DIGITS = _split(_WORDS + r"\p{N}{1,3}" + _REST)
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?|"
+_ANY_UPPER, _ANY_LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_TEKKEN_WORDS = f"{_LEAD}{_ANY_UPPER}*{_ANY_LOWER}+|{_LEAD}{_ANY_UPPER}+{_ANY_LOWER}*|"
+_TEKKEN = _split(_TEKKEN_WORDS + r"\p{N}" + _REST.replace(r"[\r\n]*", r"[\r\n/]*"))
 _MARKED_WORDS = _CONTRACTION + "|" + _LEAD + r"[\p{L}\p{M}]+|"
 
 # By GGUF's names for them. Where several share a split, `split_name` gives the first.
@@ -108,6 +111,8 @@ SPLITS = {
     "qwen2": _split(_WORDS + r"\p{N}" + _REST),
     "qwen35": _split(_MARKED_WORDS + r"\p{N}" + _REST.replace(r"\p{L}", r"\p{L}\p{M}")),
     "kimi-k2": _split(r"[\p{Han}]+|" + _CASED_WORDS + r"\p{N}{1,3}" + _REST),
+    "tekken": _TEKKEN,
+    "pixtral": _TEKKEN,
 }
 _THREE_DIGITS_RESPELT = _split(
     r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s"
