@@ -1,14 +1,16 @@
 """Gemma 4: Gemma 3's layers with two head sizes, and by size shared KV slots, per-layer inputs or experts."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from visum.architectures import expert_tensors
 from visum.architectures.decoder import TENSOR_NAMES, Decoder, context_key, layers_of_type, tied_key
 from visum.architectures.gemma3 import NORM_NAMES, local_rope_base
 from visum.architectures.rope_keys import rope_key
 from visum.checkpoint.key_table import Reading, key
+from visum.checkpoint.model_files import ModelFiles
 from visum.checkpoint.settings import REQUIRED
 from visum.checkpoint.tensor_names import layer_names
 from visum.errors import ModelError
@@ -38,6 +40,7 @@ _PER_LAYER_NAMES = {
     "per_layer_model_projection": "per_layer_model_proj",
 }
 _PER_LAYER_NAMES |= {"per_layer_projection_norm": "per_layer_proj_norm"}
+_UNIFIED_DEFAULTS = {"whole_pictures": True, "window": 1024, "context": 262144, "per_layer_size": 0}
 _PATTERN, _KV_HEADS = "attention.sliding_window_pattern", "attention.head_count_kv"
 
 
@@ -80,6 +83,18 @@ def _gguf_kv_heads(reading: Reading, layer: int) -> int:
 def _lacks_values(reading: Reading) -> bool:
     first_global = min(set(range(len(reading.so_far.local_layers) + 1)) - reading.so_far.local_layers)
     return f"blk.{first_global}.attn_v.weight" not in reading.files.tensors
+
+
+def _whole_pictures(reading: Reading) -> bool:
+    """Here a null is not the default: it means none."""
+    return bool(reading.settings.values.get("use_bidirectional_attention", reading.default))
+
+
+def _per_layer_size(reading: Reading) -> int:
+    size = reading.settings.integer("hidden_size_per_layer_input", reading.default, minimum=0)
+    if size:  # a picture's rows look up the pad token
+        reading.settings.require("pad_token_id", 0)
+    return size
 
 
 def _expert_count(reading: Reading) -> int:
@@ -125,10 +140,11 @@ class Gemma4Text(Decoder):
     keys_are_values: bool = key("attention_k_eq_v", _lacks_values, False)  # in global layers
     global_kv_heads: int = key(_checkpoint_global_kv_heads, lambda reading: _gguf_kv_heads(reading, -1))
     shared_layers: int = key("num_kv_shared_layers", "attention.shared_kv_layers", 0)  # the last; they write no keys
-    per_layer_size: int = key("hidden_size_per_layer_input", "embedding_length_per_layer_input", 0)
+    per_layer_size: int = key(_per_layer_size, "embedding_length_per_layer_input", 256, gguf_default=0)
     whole_pictures: bool = key(  # in local layers. Released GGUF files have them if they have no per-layer inputs
-        lambda reading: "use_bidirectional_attention" in reading.settings,
+        _whole_pictures,
         "visum.bidirectional_pictures",
+        False,
         gguf_default=lambda read: not read.per_layer_size,
     )
     logit_cap: float | None = key("final_logit_softcapping", "final_logit_softcapping", None)
@@ -138,6 +154,11 @@ class Gemma4Text(Decoder):
     ffn_widths: tuple[int, ...] = key(
         _ffn_widths, _ffn_widths, write=lambda text: {"feed_forward_length": text.ffn_widths}, repr=False
     )
+
+    @classmethod
+    def read(cls, files: ModelFiles, defaults: Mapping[str, Any] = {}, **fixed: Any) -> Self:
+        unified = files.section("text").raw("model_type") == "gemma4_unified_text"
+        return super().read(files, {**_UNIFIED_DEFAULTS, **defaults} if unified else defaults, **fixed)
 
     def forward(self, graph: DecoderGraph) -> Node:
         x, norm, slots = graph.embed(token_scale=self.width**0.5), self.norm, dict[bool, KvSlot]()

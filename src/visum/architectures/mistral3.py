@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from visum.architectures.decoder import context_key, head_size_key
 from visum.architectures.llama import Mistral
 from visum.checkpoint.key_table import Reading, key
+from visum.checkpoint.settings import REQUIRED
 from visum.layers.decoder_graph import DecoderGraph
 from visum.layers.graph import Node
 from visum.layers.step import Mask, Step
@@ -15,7 +17,7 @@ from visum.layers.step import Mask, Step
 def _temperature(reading: Reading) -> float:
     rope = reading.settings.section("rope_parameters")
     rope.raw("max_position_embeddings")  # a copy
-    return rope.number("llama_4_scaling_beta", 0.0)
+    return rope.number("llama_4_scaling_beta")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +25,9 @@ class Ministral3(Mistral):
     architecture = "mistral3"
     model_types = ("ministral3",)
 
+    head_size: int = head_size_key(128)
+    eps: float = key("rms_norm_eps", "attention.layer_norm_rms_epsilon", 1e-5, gguf_default=REQUIRED)
+    context: int = context_key(262144)
     window: int | None = key("sliding_window", "attention.sliding_window", None)
     query_growth: float = key(_temperature, "attention.temperature_scale", 0.0)
 

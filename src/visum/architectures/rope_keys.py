@@ -14,6 +14,7 @@ from visum.ops.program import Pairing
 from visum.ops.tensor import Tensor
 
 _DIVISORS = "rope_freqs.weight"
+_LARGEST_HEAD = 1 << 14
 _STILL = float(np.float32(1e30))  # the divisor of a pair that does not turn
 
 
@@ -42,6 +43,8 @@ def rope_key(
             return own.number(name) if name in own else text.number(name, default)
 
         size = reading.so_far.head_size
+        if size > _LARGEST_HEAD:  # before any table of its pairs is made
+            raise ModelError(f"{text.origin}: the settings ask for heads of {size} values. Correct them.")
         rope = Rope(
             _share_of(size, number("partial_rotary_factor", partial), own) if partial else size,
             number("rope_theta", base),

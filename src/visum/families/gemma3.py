@@ -47,11 +47,12 @@ class Gemma3(Family):
     image_marker, image_token = "<start_of_image>", "<image_soft_token>"
     template_names = ("gemma",)
     own_template = (
-        "{{ bos_token }}{% set system = messages[0].content + '\\n\\n' if messages[0].role == 'system' else '' %}"
-        "{% for message in messages if message.role != 'system' %}"
-        "{{ '<start_of_turn>' + ('model' if message.role == 'assistant' else 'user') + '\\n' }}"
-        "{{ system if loop.first }}{{ message.content | trim }}{{ '<end_of_turn>\\n' }}{% endfor %}"
-        "{{ '<start_of_turn>model\\n' if add_generation_prompt }}"
+        "{{ bos_token }}{% for m in messages if m.role != 'system' %}"
+        "{{ '<start_of_turn>' + ('model' if m.role == 'assistant' else 'user') + '\\n' }}"
+        "{{ messages[0].content | map(attribute='text') | join + '\\n\\n' "
+        "if loop.first and messages[0].role == 'system' }}"
+        "{% for p in m.content %}{{ '<start_of_image>' if p.type == 'image' else p.text | trim }}{% endfor %}"
+        "{{ '<end_of_turn>\\n' }}{% endfor %}{{ '<start_of_turn>model\\n' if add_generation_prompt }}"
     )
     unrecorded = ("pictures are stretched to a square, with two line breaks on each side",)
 

@@ -18,7 +18,17 @@ from visum.media.resample import Filter, Size, resize
 from visum.preprocessing.plan import ImagePlan, Preprocessing, filter_key
 from visum.text.tokenizer import Tokenizer
 
-_MOST_TOKENS = 1 << 14
+_MOST_TOKENS, _MOST_PIXELS = 1 << 14, 1 << 28
+_TEMPLATE = (
+    "{{ bos_token }}{% set system = messages[0].content if messages[0].role == 'system' else [] %}"
+    "{% if system or enable_thinking %}{{ '<|turn>system\\n' + ('<|think|>\\n' if enable_thinking else '') }}"
+    "{% for p in system %}{{ p.text | trim + ' ' }}{% endfor %}{{ '<turn|>\\n' }}{% endif %}"
+    "{% for m in messages[1 if system else 0 :] %}"
+    "{{ '<|turn>' + ('model' if m.role == 'assistant' else m.role) + '\\n' }}"
+    "{% for p in m.content %}{{ '<|image|>' if p.type == 'image' else p.text | trim }}{% endfor %}{{ '<turn|>\\n' }}"
+    "{% endfor %}{{ '<|turn>model\\n' if add_generation_prompt }}"
+)
+_EMPTY_THOUGHT = "{{ '<|channel>thought\\n<channel|>' if add_generation_prompt and not enable_thinking }}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,8 +41,9 @@ class FillBudget(Preprocessing):
     filter: Filter = filter_key("bicubic")
 
     def __post_init__(self) -> None:
-        if self.budget > _MOST_TOKENS:
-            raise ModelError(f"the model's settings ask for pictures of {self.budget} tokens. Check the files.")
+        if self.budget > _MOST_TOKENS or self.budget * self.unit**2 > _MOST_PIXELS:
+            pictures = f"pictures of {self.budget} tokens, each {self.unit} pixels wide"
+            raise ModelError(f"the model's settings ask for {pictures}. Check the files.")
 
     def plans(self, size: Size, budget: int | None) -> Iterator[ImagePlan]:
         yield self._plan(size, self.budget)
@@ -66,14 +77,6 @@ class Gemma4(Family):
     other_end_tokens = ("<eos>", "<|tool_response>")
     reasoning_markers = "<|channel>thought\n", "<channel|>"
     image_marker = image_token = "<|image|>"
-    own_template = (
-        "{{ bos_token }}{% set system = messages[0].content | trim if messages[0].role == 'system' else '' %}"
-        "{% if system or enable_thinking %}"
-        "{{ '<|turn>system\\n' + ('<|think|>\\n' if enable_thinking else '') + system + '<turn|>\\n' }}{% endif %}"
-        "{% for m in messages if m.role != 'system' %}"
-        "{{ '<|turn>' + ('model' if m.role == 'assistant' else 'user') + '\\n' + m.content | trim + '<turn|>\\n' }}"
-        "{% endfor %}{{ '<|turn>model\\n' if add_generation_prompt }}"
-    )
     unrecorded = (
         "each picture is scaled to fill 280 tokens, and blocks of 3x3 patches are averaged",
         "a picture's rows see each other in local layers, unless the model has per-layer inputs",
@@ -85,6 +88,12 @@ class Gemma4(Family):
         tower = Gemma4Vit.read(files)
         projector = Gemma4Projector.read(files, eps=tower.eps)
         return tower, projector, FillBudget.read(files, unit=tower.patch * projector.merge)
+
+    @property
+    def own_template(self) -> str:  # type: ignore[override]
+        """The larger models, which have no per-layer inputs, are kept from thinking by an empty thought."""
+        assert isinstance(self.decoder, Gemma4Text)
+        return _TEMPLATE if self.decoder.per_layer_size else _TEMPLATE + _EMPTY_THOUGHT
 
     def mmproj_metadata(self) -> dict[str, Any]:
         return {"clip.vision.projector_type": self.projector_type}

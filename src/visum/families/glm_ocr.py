@@ -34,7 +34,8 @@ class GlmOcr(Family):
     other_end_tokens = ("<|user|>",)  # without it, the answer repeats for ever
     image_marker, image_token = "<|image|>".join(_MARKERS), "<|image|>"
     own_template = (
-        "[gMASK]<sop>{% for m in messages %}{{ '<|' + m.role + '|>\\n' + m.content }}{% endfor %}"
+        "[gMASK]<sop>{% for m in messages %}{{ '<|' + m.role + '|>\\n' }}"
+        "{{ '<think></think>\\n' + m.content | trim if m.role == 'assistant' else m.content }}{% endfor %}"
         "{{ '<|assistant|>\\n' if add_generation_prompt }}"
     )
     unrecorded = ("a picture has from 6272 to 4816896 pixels, and the projector's GELU is the exact kind",)

@@ -7,7 +7,6 @@ from visum.checkpoint.model_files import ModelFiles
 from visum.checkpoint.pairing import GgufPair
 from visum.families.base import Family, Vision
 from visum.preprocessing.longest_side import LongestSide
-from visum.text.named_templates import CHATML
 
 
 class LightOnOcr(Family):
@@ -21,7 +20,12 @@ class LightOnOcr(Family):
     other_end_tokens = ("<|endoftext|>",)
     image_marker = image_token = "<|image_pad|>"
     template_names = ("chatml",)
-    own_template = "{{ '<|im_start|>system<|im_end|>\\n' if messages[0].role != 'system' }}" + CHATML
+    own_template = (
+        "{{ '<|im_start|>system<|im_end|>\\n' if messages[0].role != 'system' }}"
+        "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}"
+        "{% for p in m.content %}{{ '<|image_pad|>' if p.type == 'image' else p.text + '\\n' }}{% endfor %}"
+        "{{ '<|im_end|>\\n' }}{% endfor %}{{ '<|im_start|>assistant\\n' if add_generation_prompt }}"
+    )
     unrecorded = ("pictures are stretched up to whole patches, not whole tokens, and nothing surrounds them",)
 
     @classmethod

@@ -22,6 +22,7 @@ class Mistral3(Family):
     decoders = (Mistral, Ministral3)
     tensor_names = Pixtral.tensor_names | PixtralProjector.tensor_names
     end_token = "</s>"
+    reasoning_markers = "[THINK]", "[/THINK]"
     image_marker = image_token = signature_token = "[IMG]"
     template_names = ("mistral-v7-tekken",)
     own_template = (

@@ -74,11 +74,12 @@ class PaddleOcrVl(Family):
     }
     end_token = "</s>"
     image_marker, image_token = "<|IMAGE_PLACEHOLDER|>".join(_MARKERS), "<|IMAGE_PLACEHOLDER|>"
-    own_template = (
+    own_template = (  # a turn's pictures go before all its text
         "<|begin_of_sentence|>{% for m in messages %}"
-        "{% if m.role == 'assistant' %}{{ 'Assistant:\\n' + m.content }}</s>"
-        "{% else %}{{ ('User: ' if m.role == 'user' else '') + m.content + '\\n' }}{% endif %}{% endfor %}"
-        "{{ 'Assistant:\\n' if add_generation_prompt }}"
+        "{{ {'user': 'User: ', 'assistant': 'Assistant:\\n'}.get(m.role, '') }}"
+        "{% for p in m.content if p.type == 'image' %}" + image_marker + "{% endfor %}"
+        "{% for p in m.content if p.type == 'text' %}{{ p.text }}{% endfor %}"
+        "{{ '</s>' if m.role == 'assistant' else '\\n' }}{% endfor %}{{ 'Assistant:\\n' if add_generation_prompt }}"
     )
     unrecorded = ("the position table is resized without antialiasing, and the projector's GELU is the exact kind",)
 

@@ -23,7 +23,7 @@ def area_key(name: str, edge: str, default: int, *, frames: int = 1, gguf_defaul
         stated = [
             home.integer(own) for home, own in ((reading.settings, name), (size, name), (size, edge)) if own in home
         ]
-        return (stated[0] if stated else size.integer(edge, default)) // frames
+        return max((stated[0] if stated else size.integer(edge, default)) // frames, 1)
 
     return key(in_checkpoint, f"image_{name}", gguf_default or default)
 
