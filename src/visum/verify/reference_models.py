@@ -49,6 +49,8 @@ class ReferenceModel(ABC):
 def reference_for(checkpoint: Checkpoint) -> type[ReferenceModel] | None:
     if checkpoint.config.values["model_type"] == "llava-qwen2":
         return NanoLlava
+    if checkpoint.config.values["model_type"] == "gemma4_unified":
+        return Gemma4Unified
     return Native if _model_type(checkpoint) else None
 
 
@@ -101,6 +103,21 @@ class Native(ReferenceModel):
                 return_tensors="pt",
             )
         return dict(inputs)
+
+
+class Gemma4Unified(Native):
+    """transformers 5.27 has two masks for it. Its `forward` lets a picture's rows see each other in global layers too.
+    Its `create_masks_for_generate` does not, like Gemma 4's other sizes, and says that this is the model's design.
+    """
+
+    remark = " (with the masks that it makes for a static cache)"
+
+    def forward(self, inputs: Mapping[str, Any]) -> Any:
+        rows = self.model.get_input_embeddings()(inputs["input_ids"])
+        masks = self.model.create_masks_for_generate(
+            self.model.config, rows, inputs["attention_mask"], None, None, inputs["mm_token_type_ids"]
+        )
+        return super().forward({**inputs, "attention_mask": masks})
 
 
 class NanoLlava(ReferenceModel):
