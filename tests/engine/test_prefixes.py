@@ -28,9 +28,9 @@ PROMPTS = [
     [TAIL[:50], SECOND, "?"],
 ]
 # Windows and whole pictures; positions on three axes; recurrent state; a window on every layer; delta nets and
-# experts; latent attention.
+# experts; latent attention; KV slots that layers share.
 every_kind = pytest.mark.parametrize(
-    "name", ["gemma-3", "qwen3-vl", "lfm2-vl", "mistral-window", "qwen3.5-moe", "kimi-vl"]
+    "name", ["gemma-3", "qwen3-vl", "lfm2-vl", "mistral-window", "qwen3.5-moe", "kimi-vl", "gemma-4"]
 )
 
 

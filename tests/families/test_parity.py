@@ -84,7 +84,7 @@ def test_a_16_bit_checkpoint_equals_its_values_in_float32(name, kind, tmp_path):
     with edit_tensors(wide) as tensors:
         for values in tensors.values():
             bits = values.view(np.uint32) & 0xFFFF0000
-            values[:] = values.astype(np.float16) if kind == "F16" else bits.view(np.float32)
+            values[...] = values.astype(np.float16) if kind == "F16" else bits.view(np.float32)
     save_narrow(narrow / "model.safetensors", load_file(wide / "model.safetensors"), kind)
     case = tiny.case(name, "tall")
     expected, answer = ask(load(wide), case), ask(load(narrow), case)

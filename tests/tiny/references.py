@@ -33,11 +33,9 @@ def greedy(model, limit, **inputs):
 
 
 class Transformers:
-    def __init__(self, folder):
-        self.processor = transformers.AutoProcessor.from_pretrained(folder)
-        self.model, report = transformers.AutoModelForImageTextToText.from_pretrained(
-            folder, dtype=torch.float32, output_loading_info=True
-        )
+    def __init__(self, folder, processor=transformers.AutoProcessor, model=transformers.AutoModelForImageTextToText):
+        self.processor = processor.from_pretrained(folder)
+        self.model, report = model.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
         assert not report["missing_keys"], report
 
     def answer(self, prompt, limit):

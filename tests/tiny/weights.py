@@ -13,7 +13,7 @@ class Weights(dict):
 
     def draw(self, name, *shape, scale=1.0, centre=0.0):
         random = np.random.RandomState(zlib.crc32(".".join(name.split(".")[-5:]).encode()))
-        self[name] = (centre + scale * random.standard_normal(shape)).astype(np.float32)
+        self[name] = np.asarray(centre + scale * random.standard_normal(shape), np.float32)
 
     def linear(self, name, outputs, inputs, bias=True, gain=1.0):
         self.draw(f"{name}.weight", outputs, inputs, scale=gain / inputs**0.5)

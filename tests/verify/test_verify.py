@@ -34,6 +34,8 @@ def test_every_family_matches(verify, name, converted):
         assert report["reference"].startswith("transformers")
     if "position embeddings" in errors(report):
         assert (notes, report["left_out"]) == ([], [])
+    elif name == "gemma-4-unified":
+        assert notes == ["position embeddings, patch embeddings, tower blocks: left out, as the model has no tower"]
     else:
         assert notes == ["position embeddings: left out, as the tower has no position table"]
         assert report["left_out"] == ["position embeddings"]

@@ -20,10 +20,10 @@ PROMPTS = {
 }
 
 
-def from_transformers(folder):
+def from_transformers(folder, *classes):
     from tiny.references import Transformers
 
-    return Transformers(folder)
+    return Transformers(folder, *classes)
 
 
 @dataclass(frozen=True)
