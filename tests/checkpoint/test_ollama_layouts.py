@@ -53,8 +53,10 @@ def test_a_pulled_model_gives_the_references_answers(tmp_path, store, name):
     check_answers(name, store("mine", {"renderer": name}, model=data, template=b"{{ .Prompt }}"))
 
 
-@pytest.mark.parametrize("name", ["qwen2.5-vl", "qwen3-vl-moe", "qwen3.5", "qwen3.5-moe"])
-def test_the_other_qwen_layouts(tmp_path, name):
+@pytest.mark.parametrize(
+    "name", ["qwen2.5-vl", "qwen3-vl-moe", "qwen3.5", "qwen3.5-moe", "gemma-4", "gemma-4-moe", "glm-ocr", "ministral-3"]
+)
+def test_the_other_layouts(tmp_path, name):
     """These tiny models' templates are plainer than their families'."""
     check_answers(name, write(name, tmp_path / "single"), chat_template=read_template(tiny.checkpoint(name)).source)
 

@@ -59,6 +59,7 @@ def write(folder):
     text["rope_parameters"] = {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 100}
     vision = {"model_type": "glm_ocr_vision", "depth": 2, "hidden_size": VISION_WIDTH, "num_heads": VISION_HEADS}
     vision |= {"intermediate_size": VISION_FFN, "out_hidden_size": WIDTH, "patch_size": 14, "spatial_merge_size": 2}
+    vision["rms_norm_eps"] = 1e-5
     tower(weights, vision)
     decoder(weights, text)
     weights.vocabulary(tokenizer, end, "model.language_model.embed_tokens", "model.language_model.norm", "lm_head")
