@@ -123,3 +123,12 @@ def test_files_are_read_in_the_order_of_transformers(tmp_path):
     for name in "chat_template.json", "processor_config.json":
         (tmp_path / name).write_text(json.dumps({"chat_template": name}))
         assert read_template(tmp_path).source == name
+
+
+def test_a_template_that_takes_parts_but_wants_its_system_message_as_a_string():
+    source = (
+        "{% for m in messages %}[{{ m.role }}]{% if m.role == 'system' %}{{ m.content | trim }}{% else %}"
+        "{% for p in m.content %}{{ '<image>' if p.type == 'image' else p.text }}{% endfor %}{% endif %}{% endfor %}"
+    )
+    turns = [{"role": role, "content": [{"type": "text", "text": role[0]}]} for role in ("system", "user")]
+    assert ChatTemplate(source, "t").render(turns, bos_token="", eos_token="") == "[system]s[user]u"

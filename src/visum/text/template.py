@@ -48,7 +48,7 @@ class ChatTemplate:
     ) -> str:
         """`arguments` are further variables of the template, such as `tools` or `enable_thinking`."""
         if any(message["role"] == "system" for message in messages) and not self._takes_system:
-            messages = _fold_system(messages)
+            messages = list(map(_plain_system, messages)) if self._takes_plain_system else _fold_system(messages)
         tokens = {"bos_token": bos_token, "eos_token": eos_token}
         return self._render(messages, arguments | tokens | {"add_generation_prompt": add_generation_prompt})
 
@@ -82,6 +82,11 @@ class ChatTemplate:
             return _PROBE in self._probe(system=[_PROBE_PART], user=[{"type": "text", "text": "?"}])
         return _PROBE in self._probe(system=_PROBE, user="?")
 
+    @cached_property
+    def _takes_plain_system(self) -> bool:
+        """Some that take parts elsewhere want a system message as one string, as Gemma 4's first did."""
+        return self.takes_parts and _PROBE in self._probe(system=_PROBE, user=[{"type": "text", "text": "?"}])
+
     def _probe(self, arguments: Mapping[str, Any] | None = None, **contents: Any) -> str:
         messages = [{"role": role, "content": content} for role, content in contents.items()]
         variables = {"bos_token": "", "eos_token": "", "add_generation_prompt": True, **(arguments or {})}
@@ -103,6 +108,13 @@ class ChatTemplate:
             f"the chat template of {self._origin} is broken ({str(error) or type(error).__name__}). "
             "Download the model again, or give another template with --chat-template."
         )
+
+
+def _plain_system(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    content = message["content"]
+    if message["role"] != "system" or isinstance(content, str):
+        return message
+    return {**message, "content": "".join(part.get("text", "") for part in content)}
 
 
 def _fold_system(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
