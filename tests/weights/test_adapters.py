@@ -13,7 +13,10 @@ from weights.stored import FOLDER, answers, ask, assert_answers_as
 
 import visum
 from visum.adapters.sources import open_adapters
+from visum.api.adapting import adapt
 from visum.api.convert import convert
+from visum.api.sources import open_model
+from visum.families.registry import open_family
 
 ADAPTERS = {name: entry["model"] for name, entry in answers().items() if "model" in entry}
 WEIGHTS = "adapter_model.safetensors"
@@ -117,6 +120,20 @@ def test_a_pair_may_lack_the_tower_block_that_is_never_run(tmp_path):
     np.testing.assert_allclose(ask(load("llava-1.5", "gguf", lora=blocks(1, 2))).logprobs, expected, atol=1e-4)
     with pytest.raises(visum.ModelError, match="which the model lacks"):
         load("llava-1.5", "gguf", lora=blocks(1, 3))
+
+
+def test_an_adapter_for_one_expert_of_a_half_precision_checkpoint(tmp_path):
+    folder, name = shutil.copytree(tiny.checkpoint("kimi-vl"), tmp_path / "model"), "layers.1.mlp.experts.{}.up_proj"
+    weights = {key: values.astype(np.float16) for key, values in load_file(folder / "model.safetensors").items()}
+    save_file(weights, folder / "model.safetensors")
+    module, rng = f"language_model.model.{name.format(2)}", np.random.default_rng(0)
+    a, b = (rng.standard_normal(shape, np.float32) for shape in ((2, 64), (32, 2)))
+    factors = {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
+    adapter = changed(tmp_path / "adapter", tensors=lambda _: factors, lora_alpha=2)
+    family = adapt(open_family(open_model(folder)), open_adapters(adapter))
+    expected = np.float32([weights[f"language_model.model.{name.format(expert)}.weight"] for expert in range(6)])
+    expected[2] += b @ a
+    np.testing.assert_allclose(family.record().weights.used["blk.1.ffn_up_exps.weight"].to_float(), expected, atol=1e-5)
 
 
 def renamed(old, new):
