@@ -186,7 +186,17 @@ def test_a_plain_run_imports_nothing_heavy(process):
     python, *words = process("run", "--image", "a.png", "-p", "x", "-n", "1")
     log = subprocess.run([python, "-X", "importtime", *words], capture_output=True, text=True, check=True).stderr
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in log.splitlines()}
-    heavy = {"rich", "gguf", "huggingface_hub", "llguidance", "pypdfium2", "pi_heif", "shtab", "readline", "fastapi"}
+    heavy = {
+        "rich",
+        "gguf",
+        "huggingface_hub",
+        "llguidance",
+        "pypdfium2",
+        "pillow_heif",
+        "shtab",
+        "readline",
+        "fastapi",
+    }
     assert imported & {"numpy", *heavy} == {"numpy"}
 
 

@@ -156,7 +156,7 @@ def test_a_prompt_that_ends_in_a_picture(random_model, monkeypatch, closed):
     if not closed:
         tokenizer = type(random_model._family.tokenizer)
         encode = tokenizer.encode_stretches
-        monkeypatch.setattr(tokenizer, "encode_stretches", lambda *given, limit: [*encode(*given)[:-1], []])
+        monkeypatch.setattr(tokenizer, "encode_stretches", lambda *given, limit=None: [*encode(*given)[:-1], []])
     prompt = ["Look: ", tiny.picture(84, 56)]
     verified = random_model.ask(prompt, raw=True, max_tokens=LENGTH)
     assert (verified.prompt_ids[-1] != random_model._family.placeholder) == closed

@@ -112,6 +112,7 @@ def test_text_streams_in_and_escape_stops_it(page, monkeypatch):
 
 def test_a_bad_file_is_explained_and_can_be_taken_out(page):
     with serving(uncached(), defaults={"max_tokens": 4}) as server:
+        page.on("filechooser", lambda _: None)  # the browser starts to report them only some time after this
         visit(page, server)
         with page.expect_file_chooser() as chooser:
             page.keyboard.press("Tab")
