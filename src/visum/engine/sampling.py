@@ -15,6 +15,9 @@ from visum.ops.tensor import Floats
 
 Distribution = tuple[NDArray[np.intp], NDArray[np.float64]]  # tokens, and their probabilities
 
+_NEGLIGIBLE = 28  # a whole vocabulary of weights below e^-28 would not change a float32 total
+_LOWEST = float(np.finfo(np.float32).min)
+
 
 class Sampler:
     """The checkpoint's rules, penalties, then temperature, top-k, top-p and min-p: transformers' order."""
@@ -79,14 +82,18 @@ class Sampler:
 
     def distribution(self, logits: Floats) -> Distribution:
         """What is left after the filters. At temperature 0 it is the plain softmax's."""
-        with np.errstate(over="ignore"):
-            weights = np.exp((logits - logits.max()).astype(np.float64) / (self._temperature or 1.0))
-        tokens = np.arange(len(weights))
-        for narrow in (self._top_p, self._top_k) if self._top_p_first else (self._top_k, self._top_p):
+        temperature, peak = min(max(self._temperature or 1.0, 1e-30), 1e30), float(logits.max())
+        floor = np.float32(max(peak - _NEGLIGIBLE * temperature, _LOWEST))
+        if not self._top_p_first and 0 < (count := self._options.get("top_k") or 0) < len(logits):
+            floor = max(floor, np.partition(logits, -count)[-count])
+        tokens = np.flatnonzero(logits >= floor)
+        weights = np.exp((logits[tokens] - np.float32(peak)) / np.float32(temperature))
+        for narrow in (self._top_p, self._top_k) if self._top_p_first else (self._top_p,):
             kept = narrow(weights)
             tokens, weights = tokens[kept], weights[kept]
-        kept = (weights >= (self._options.get("min_p") or 0)) & (weights > 0)  # the likeliest token weighs 1
-        return tokens[kept], weights[kept] / weights[kept].sum()
+        if least := self._options.get("min_p"):
+            tokens, weights = tokens[kept := weights >= least], weights[kept]  # the likeliest token weighs 1
+        return tokens, weights / weights.sum(dtype=np.float64)
 
     def pick(self, distribution: Distribution) -> int:
         tokens, probabilities = distribution
@@ -95,19 +102,19 @@ class Sampler:
         cumulative = probabilities.cumsum()
         return int(tokens[cumulative[:-1].searchsorted(self._random.random() * cumulative[-1], side="right")])
 
-    def _top_k(self, weights: NDArray[np.float64]) -> Any:
+    def _top_k(self, weights: Floats) -> Any:
         count = self._options.get("top_k") or 0
         return weights >= np.partition(weights, -count)[-count] if 0 < count < len(weights) else slice(None)
 
-    def _top_p(self, weights: NDArray[np.float64]) -> Any:
+    def _top_p(self, weights: Floats) -> Any:
         share = self._options.get("top_p")
         if share is None or share == 1:
             return slice(None)
-        total = weights.sum()
+        total = float(weights.sum(dtype=np.float64))
         # Tokens below this weight hold less than the share that is cut, all together, and need no sorting.
         candidates = np.flatnonzero(weights >= min(1, (1 - share) * total / len(weights)))
         ranked = candidates[np.argsort(-weights[candidates], kind="stable")]
-        return ranked[: weights[ranked].cumsum().searchsorted(share * total) + 1]
+        return ranked[: weights[ranked].cumsum(dtype=np.float64).searchsorted(share * total) + 1]
 
 
 def likeliest(values: NDArray[Any], count: int) -> NDArray[np.intp]:
