@@ -18,8 +18,8 @@ if(CMAKE_CXX_SIMULATE_ID STREQUAL "MSVC")
   set(CMAKE_MSVC_RUNTIME_LIBRARY MultiThreaded)
 endif()
 
-set(SOURCES ceilings.cpp cpu_features.cpp executor.cpp experts.cpp flash_attention.cpp gemm.cpp methods.cpp
-            pack.cpp paged_attention.cpp pool.cpp quantise.cpp recurrent.cpp resize.cpp rows.cpp)
+set(SOURCES attention.cpp ceilings.cpp cpu_features.cpp executor.cpp experts.cpp flash_attention.cpp gemm.cpp methods.cpp
+            pack.cpp pool.cpp quantise.cpp recurrent.cpp resize.cpp rows.cpp)
 
 # Each instruction set gets a library of its own, so that the linker cannot share an inline function between two.
 function(add_kernels name)
@@ -29,7 +29,8 @@ function(add_kernels name)
   # Products are fused only where the source says so: a row's result must not depend on which tile computed it.
   target_compile_options(visum_${name} PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi ${ARGN})
   # GCC's partial redundancy elimination gives each of a tile's sums two registers, and copies between them.
-  target_compile_options(visum_${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-pre>)
+  # On ARM, its early scheduling hoists a tile's loads until the sums spill.
+  target_compile_options(visum_${name} PRIVATE "$<$<CXX_COMPILER_ID:GNU>:-fno-tree-pre;-fno-schedule-insns>")
   target_link_libraries(visum_${name} PRIVATE Threads::Threads)
   if(VISUM_SANITIZE)
     target_compile_options(visum_${name} PRIVATE -fsanitize=${VISUM_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
@@ -54,4 +55,5 @@ if(TARGET_CPU MATCHES "^(x86_64|AMD64|amd64)$")
   add_kernels(avx512 -DVISUM_AVX512 -DVISUM_VNNI ${AVX512} -mavx512vnni)
 elseif(TARGET_CPU MATCHES "^(aarch64|arm64|ARM64)$")
   add_kernels(neon -DVISUM_NEON -march=armv8.2-a+dotprod)
+  add_kernels(i8mm -DVISUM_NEON -DVISUM_I8MM -march=armv8.2-a+dotprod+i8mm)
 endif()

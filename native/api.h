@@ -11,7 +11,7 @@
 
 namespace visum {
 
-constexpr int32_t ABI_VERSION = 4;  // raised with every change to this file or to a packed layout
+constexpr int32_t ABI_VERSION = 5;  // raised with every change to this file or to a packed layout
 
 enum Status : int32_t { DONE, PAUSED, OUT_OF_MEMORY, BAD_INDEX, UNSUPPORTED, SYSTEM_ERROR };
 enum Activation : int32_t { IDENTITY, GELU, GELU_TANH, QUICK_GELU, SIGMOID, SILU, TANH };
@@ -176,17 +176,26 @@ struct Span {
     int64_t page_count, length, rows;
 };
 
+// One of an op's sets of parallel tasks, each of which ends in a barrier.
+struct Phase {
+    static constexpr int MOST = 4;
+    double seconds;
+    int64_t tasks;
+};
+
 struct Call {
     const Op* const* ops;
     const Value* values;
     const Span* spans;
     double* seconds;  // if not null, each op adds its time to its entry
+    Phase* phases;    // if not null, [ops, Phase::MOST]; likewise
     int32_t op_count, span_count, grid_rows, grid_columns;
+    int32_t planned_threads;  // if not 0, the tasks are those that so many threads would get
 };
 
 // Where a paused run goes on. All zeros is the start.
 struct Cursor {
-    int32_t op, phase, task, tasks;
+    int32_t op, phase, task, tasks;  // `task` of them are done
 };
 
 struct PackJob {
@@ -217,7 +226,8 @@ struct Workspace;  // memory that a paused run keeps
 VISUM_API int32_t visum_abi_version();
 VISUM_API int32_t visum_has_weight_type(int32_t type);
 VISUM_API const char* visum_instruction_sets();  // those that this CPU runs, slowest first, between spaces
-VISUM_API Engine* visum_engine_open(int32_t threads, int32_t exact);
+// With `byte_cache`, and not `exact`, the KV cache holds 8-bit integers.
+VISUM_API Engine* visum_engine_open(int32_t threads, int32_t exact, int32_t byte_cache);
 VISUM_API void visum_engine_close(Engine* engine);
 VISUM_API Workspace* visum_workspace_open();
 VISUM_API void visum_workspace_close(Workspace* workspace);
@@ -232,8 +242,8 @@ VISUM_API int64_t visum_kv_slot_bytes(const Engine* engine, int32_t heads, int32
 // Runs from the cursor. After about `seconds` it returns PAUSED, with the cursor moved.
 VISUM_API Status visum_run(Engine* engine, Workspace* workspace, const Call* call, Cursor* cursor, double seconds);
 
-// Filters [height, width, 3] pixels along one axis, on the calling thread.
-VISUM_API Status visum_resample(const uint8_t* pixels, int32_t height, int32_t width, int32_t axis,
+// Filters [height, width, 3] pixels along one axis: on the engine's threads if they are free, else on the caller's.
+VISUM_API Status visum_resample(Engine* engine, const uint8_t* pixels, int32_t height, int32_t width, int32_t axis,
                                 const int32_t* starts, const int16_t* weights, int32_t outputs, int32_t taps,
                                 int32_t shift, uint8_t* out);
 

@@ -7,6 +7,8 @@
 #include <sys/auxv.h>
 #elif defined(__aarch64__) && defined(_WIN32)
 #include <windows.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
 
 namespace visum {
@@ -25,11 +27,16 @@ const char* visum_instruction_sets() {
     if (avx_vnni) return "portable avx2 avxvnni";
     return avx512 ? "portable avx2 avx512bw" : "portable avx2";
 #elif defined(__aarch64__) && defined(__linux__)
-    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? "portable neon" : "portable";
+    constexpr unsigned long I8MM = 1 << 13;  // HWCAP2_I8MM, which older headers lack
+    if (!(getauxval(AT_HWCAP) & HWCAP_ASIMDDP)) return "portable";
+    return getauxval(AT_HWCAP2) & I8MM ? "portable neon i8mm" : "portable neon";
 #elif defined(__aarch64__) && defined(_WIN32)
     return IsProcessorFeaturePresent(PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE) ? "portable neon" : "portable";
 #elif defined(__aarch64__) && defined(__APPLE__)
-    return "portable neon";  // every ARM Mac has the dot-product extension
+    int i8mm = 0;  // every ARM Mac has the dot-product extension
+    size_t size = sizeof i8mm;
+    sysctlbyname("hw.optional.arm.FEAT_I8MM", &i8mm, &size, nullptr, 0);
+    return i8mm ? "portable neon i8mm" : "portable neon";
 #else
     return "portable";
 #endif

@@ -9,7 +9,7 @@
 namespace visum {
 
 // Aligned memory that only grows. Growing loses the contents.
-struct Workspace {
+struct Memory {
     uint8_t* reserve(int64_t bytes) {
         if (bytes > size) {
             release();
@@ -26,23 +26,37 @@ struct Workspace {
     int64_t size = 0;
 };
 
+struct Workspace {
+    Memory shared;
+    Pool::Backlog backlog;
+};
+
 struct Engine {
-    Engine(int threads, bool exact) : exact(exact), pool(threads), scratch(size_t(threads)) {}
+    Engine(int threads, bool exact, bool byte_cache)
+        : exact(exact), byte_cache(byte_cache), pool(threads), scratch(size_t(threads)) {}
 
     // Runs body(task, scratch) on the pool, where each thread has `scratch_bytes` to itself. See Pool::run.
     template <class Body>
-    int share(int first, int count, int64_t scratch_bytes, Clock::time_point deadline, const Body& body) {
-        for (Workspace& own : scratch) own.reserve(scratch_bytes);
+    int share(Pool::Backlog& backlog, int64_t scratch_bytes, Clock::time_point deadline, const Body& body) {
+        for (Memory& own : scratch) own.reserve(scratch_bytes);
         const auto with_scratch = [&](int task, int thread) { body(task, scratch[size_t(thread)].data()); };
         const auto trampoline = [](const void* closure, int task, int thread) {
             (*static_cast<decltype(&with_scratch)>(closure))(task, thread);
         };
-        return pool.run(trampoline, &with_scratch, first, count, deadline);
+        return pool.run(trampoline, &with_scratch, backlog, deadline);
     }
 
-    const bool exact;
+    // The same for some new tasks, to their end.
+    template <class Body>
+    void share_all(int count, int64_t scratch_bytes, const Body& body) {
+        Pool::Backlog backlog;
+        pool.deal(count, backlog);
+        share(backlog, scratch_bytes, Clock::time_point::max(), body);
+    }
+
+    const bool exact, byte_cache;
     Pool pool;
-    std::vector<Workspace> scratch;
+    std::vector<Memory> scratch;
     std::mutex in_use;
 };
 
@@ -53,6 +67,7 @@ class Run {
     Run(Engine& engine, Workspace& workspace, const Call& call, Cursor& cursor, Clock::time_point deadline)
         : call(call),
           exact(engine.exact),
+          byte_cache(engine.byte_cache),
           engine_(engine),
           workspace_(workspace),
           cursor_(cursor),
@@ -63,18 +78,26 @@ class Run {
         const Value& whole = call.values[operand.value];
         return {whole.row(0) + operand.column, whole.rows, operand.width, whole.stride};
     }
-    int threads() const { return engine_.pool.threads(); }
+    // How many to cut the work for.
+    int threads() const { return call.planned_threads ? call.planned_threads : engine_.pool.threads(); }
     bool paused() const { return paused_; }
 
     // Memory that the op's phases share. Ask once, before the first phase.
-    uint8_t* shared(int64_t bytes) { return workspace_.reserve(bytes); }
+    uint8_t* shared(int64_t bytes) { return workspace_.shared.reserve(bytes); }
 
     template <class Body>
     void parallel(int64_t tasks, int64_t scratch_bytes, const Body& body) {
         if (paused_ || phase_++ < cursor_.phase) return;
-        const int next = engine_.share(cursor_.task, int(tasks), scratch_bytes, deadline_, body);
-        paused_ = next < tasks;
-        cursor_ = paused_ ? Cursor{cursor_.op, cursor_.phase, next, int(tasks)} : Cursor{cursor_.op, phase_, 0, 0};
+        if (!cursor_.tasks) engine_.pool.deal(int(tasks), workspace_.backlog);
+        const auto started = call.phases ? Clock::now() : Clock::time_point{};
+        const int left = engine_.share(workspace_.backlog, scratch_bytes, deadline_, body);
+        if (call.phases && phase_ <= Phase::MOST) {
+            Phase& own = call.phases[cursor_.op * Phase::MOST + phase_ - 1];
+            own = {own.seconds + std::chrono::duration<double>(Clock::now() - started).count(), tasks};
+        }
+        paused_ = left;
+        cursor_ =
+            left ? Cursor{cursor_.op, cursor_.phase, int(tasks) - left, int(tasks)} : Cursor{cursor_.op, phase_, 0, 0};
     }
 
     // A phase with body(row, scratch) for each row, in tasks big enough to be worth handing over.
@@ -87,7 +110,7 @@ class Run {
     }
 
     const Call& call;
-    const bool exact;
+    const bool exact, byte_cache;
 
   private:
     Engine& engine_;
@@ -121,7 +144,7 @@ void gemm(Run& run, const Linear& op);
 void head_linear(Run& run, const HeadLinear& op);
 void route(Run& run, const Route& op);
 void experts(Run& run, const Experts& op);
-void flash_attention(Run& run, const Attention& op);
+void segment_attention(Run& run, const Attention& op);
 void paged_attention(Run& run, const CachedAttention& op);
 void causal_conv(Run& run, const CausalConv& op);
 void delta_net(Run& run, const DeltaNet& op);

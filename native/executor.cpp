@@ -15,7 +15,7 @@ void dispatch(Run& run, const Op& op) {
         case Op::HEAD_LINEAR: return head_linear(run, static_cast<const HeadLinear&>(op));
         case Op::ROUTE: return route(run, static_cast<const Route&>(op));
         case Op::EXPERTS: return experts(run, static_cast<const Experts&>(op));
-        case Op::ATTENTION: return flash_attention(run, static_cast<const Attention&>(op));
+        case Op::ATTENTION: return segment_attention(run, static_cast<const Attention&>(op));
         case Op::CACHED_ATTENTION: return paged_attention(run, static_cast<const CachedAttention&>(op));
         case Op::CAUSAL_CONV: return causal_conv(run, static_cast<const CausalConv&>(op));
         case Op::DELTA_NET: return delta_net(run, static_cast<const DeltaNet&>(op));
@@ -40,7 +40,7 @@ Status replay(Engine& engine, Workspace& workspace, const Call& call, Cursor& cu
         cursor = {cursor.op + 1, 0, 0, 0};
         if (now > deadline && cursor.op < call.op_count) return PAUSED;
     }
-    if (workspace.size > KEPT_WORKSPACE) workspace.release();
+    if (workspace.shared.size > KEPT_WORKSPACE) workspace.shared.release();
     return DONE;
 }
 
@@ -48,9 +48,9 @@ Status replay(Engine& engine, Workspace& workspace, const Call& call, Cursor& cu
 
 int32_t visum_abi_version() { return ABI_VERSION; }
 
-Engine* visum_engine_open(int32_t threads, int32_t exact) {
+Engine* visum_engine_open(int32_t threads, int32_t exact, int32_t byte_cache) {
     Engine* engine = nullptr;
-    guarded([&] { return engine = new Engine(threads, exact), DONE; });
+    guarded([&] { return engine = new Engine(threads, exact, byte_cache), DONE; });
     return engine;
 }
 

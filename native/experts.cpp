@@ -14,16 +14,17 @@ constexpr int64_t TASK_WEIGHT_BYTES = 256 << 10;  // as in gemm.cpp
 // A stack of packed matrices, and the encoded rows that they multiply.
 class Stack {
   public:
-    Stack(const Run& run, const Matrix& matrix, int64_t width)
+    // `rows` is how many a matrix usually gets.
+    Stack(const Run& run, const Matrix& matrix, int64_t width, int64_t rows)
         : width(width),
           inputs(int(round_up(width, GROUP))),
           outputs(matrix.rows),
           panels(divide_up(matrix.rows, PANEL)),
-          method(method_for(matrix.type, inputs, run.exact)),
+          method(method_for(matrix.type, inputs, run.exact, rows)),
           stride(row_stride(method.encoding, inputs)),
           data_(matrix.data) {}
 
-    int64_t scratch_bytes() const { return method.widen ? int64_t(inputs) * LINE : 0; }
+    int64_t scratch_bytes() const { return method.unpacked_bytes; }
 
     // `staging` holds `inputs` floats.
     void encode(const float* values, uint8_t* staging, uint8_t* to) const {
@@ -32,17 +33,23 @@ class Stack {
         encode_row(method.encoding, inputs > width ? padded : values, inputs, to);
     }
 
-    // One panel of one matrix, as the micro-kernels take it.
-    const uint8_t* panel(int64_t matrix, int64_t index, uint8_t* scratch) const {
+    struct Panel {
+        const uint8_t *packed, *prepared;
+    };
+
+    Panel panel(int64_t matrix, int64_t index, uint8_t* scratch) const {
         const uint8_t* packed = data_ + (matrix * panels + index) * method.panel_bytes;
-        if (!method.widen) return packed;
-        method.widen(packed, inputs, reinterpret_cast<float*>(scratch));
-        return scratch;
+        return {packed, method.prepare(packed, 1, inputs, scratch)};
     }
 
-    // The row after the last is read too, and its result is dropped.
-    void multiply(const uint8_t* rows, int count, const uint8_t* panel, TileSums& sums) const {
-        method.tiles[count - 1](rows, stride, panel, inputs, sums);
+    // The tile from `row` on, of the rows from `first` to `end`. The row after the last is read too, and dropped.
+    int multiply(const uint8_t* rows, int64_t first, int64_t row, int64_t end, const Panel& panel,
+                 TileSums& sums) const {
+        const int count = int(std::min<int64_t>(method.height, end - row));
+        const Lookahead ahead =
+            method.lookahead(panel.packed, panel.packed + method.panel_bytes, row - first, end - first);
+        method.tiles[count - 1](rows + row * stride, stride, panel.prepared, inputs, ahead, sums);
+        return count;
     }
 
     // So that there are enough tasks for the threads, and no task is long.
@@ -54,7 +61,7 @@ class Stack {
     const int64_t width;
     const int inputs;
     const int64_t outputs, panels;
-    const Method method;
+    Method method;
     const int64_t stride;
 
   private:
@@ -88,10 +95,11 @@ class MixtureOfExperts {
           x_(run.value(op.x)),
           out_(run.value(op.out)),
           chosen_(op.routes.width / 2),
-          gate_(run, op.gate, x_.width),
-          up_(run, op.up, x_.width),
-          down_(run, op.down, op.gate.rows) {
+          gate_(run, op.gate, x_.width, x_.rows * chosen_ / op.experts),
+          up_(run, op.up, x_.width, x_.rows * chosen_ / op.experts),
+          down_(run, op.down, op.gate.rows, x_.rows * chosen_ / op.experts) {
         if (gate_.method.encoding != up_.method.encoding) throw Unsupported{};
+        gate_.method.height = up_.method.height = std::min(gate_.method.height, up_.method.height);
         sort_choices(run.value(op.routes), op.experts);
         const int64_t rows = int64_t(choices_.size()) + 1;
         inputs_ = run.shared(rows * (gate_.stride + down_.stride + 4 * down_.width));
@@ -154,13 +162,12 @@ class MixtureOfExperts {
 
     template <Activation ACTIVATION>
     void gate_and_up(const Group& group, int64_t panel, uint8_t* scratch) const {
-        const uint8_t* gate = gate_.panel(group.expert, panel, scratch);
-        const uint8_t* up = up_.panel(group.expert, panel, scratch + gate_.scratch_bytes());
+        const Stack::Panel gate = gate_.panel(group.expert, panel, scratch);
+        const Stack::Panel up = up_.panel(group.expert, panel, scratch + gate_.scratch_bytes());
         alignas(64) TileSums gates, ups;
         for (int64_t place = group.first; place < group.end; place += gate_.method.height) {
-            const int rows = int(std::min<int64_t>(gate_.method.height, group.end - place));
-            gate_.multiply(inputs_ + place * gate_.stride, rows, gate, gates);
-            up_.multiply(inputs_ + place * gate_.stride, rows, up, ups);
+            const int rows = gate_.multiply(inputs_, group.first, place, group.end, gate, gates);
+            up_.multiply(inputs_, group.first, place, group.end, up, ups);
             each_vector(gates, rows, panel, gate_.outputs, [&](int r, int64_t column, Floats sums, int64_t left) {
                 const Floats value = activate<ACTIVATION>(sums) * load(&ups[r][column % PANEL]);
                 store_some(hidden_ + (place + r) * down_.width + column, value, left);
@@ -175,10 +182,9 @@ class MixtureOfExperts {
         alignas(64) TileSums tile;
         for (const Group& group : groups_) {
             for (int64_t panel = first; panel < end; panel++) {
-                const uint8_t* weights = down_.panel(group.expert, panel, scratch);
+                const Stack::Panel weights = down_.panel(group.expert, panel, scratch);
                 for (int64_t place = group.first; place < group.end; place += down_.method.height) {
-                    const int rows = int(std::min<int64_t>(down_.method.height, group.end - place));
-                    down_.multiply(encoded_hidden_ + place * down_.stride, rows, weights, tile);
+                    const int rows = down_.multiply(encoded_hidden_, group.first, place, group.end, weights, tile);
                     each_vector(tile, rows, panel, out_.width, [&](int r, int64_t column, Floats sums, int64_t left) {
                         const Choice& choice = choices_[size_t(place + r)];
                         float* to = out_.row(choice.row) + column;
@@ -192,7 +198,7 @@ class MixtureOfExperts {
     Run& run_;
     const Value x_, out_;
     const int chosen_;
-    const Stack gate_, up_, down_;
+    Stack gate_, up_, down_;
     std::vector<Group> groups_;
     std::vector<Choice> choices_;  // sorted by expert
     std::vector<int64_t> places_;  // of each row's choices, among the sorted ones
@@ -262,7 +268,7 @@ void experts(Run& run, const Experts& op) {
 
 void head_linear(Run& run, const HeadLinear& op) {
     const Value x = run.value(op.x), out = run.value(op.out);
-    const Stack stack(run, op.matrix, x.width / op.heads);
+    const Stack stack(run, op.matrix, x.width / op.heads, x.rows);
     uint8_t* encoded = run.shared((op.heads * x.rows + 1) * stack.stride);  // by head, then by row
     run.each_row(op.heads * x.rows, stack.width, 4 * stack.inputs, [&](int64_t place, uint8_t* scratch) {
         stack.encode(x.row(place % x.rows) + place / x.rows * stack.width, scratch, encoded + place * stack.stride);
@@ -273,10 +279,9 @@ void head_linear(Run& run, const HeadLinear& op) {
         const int64_t head = task / per_head, first = task % per_head * per_task;
         alignas(64) TileSums tile;
         for (int64_t panel = first; panel < std::min(first + per_task, stack.panels); panel++) {
-            const uint8_t* weights = stack.panel(head, panel, scratch);
+            const Stack::Panel weights = stack.panel(head, panel, scratch);
             for (int64_t row = 0; row < x.rows; row += stack.method.height) {
-                const int rows = int(std::min<int64_t>(stack.method.height, x.rows - row));
-                stack.multiply(encoded + (head * x.rows + row) * stack.stride, rows, weights, tile);
+                const int rows = stack.multiply(encoded + head * x.rows * stack.stride, 0, row, x.rows, weights, tile);
                 each_vector(tile, rows, panel, stack.outputs, [&](int r, int64_t column, Floats sums, int64_t left) {
                     store_some(out.row(row + r) + head * stack.outputs + column, sums, left);
                 });

@@ -13,7 +13,7 @@ constexpr int PANEL = 32;
 constexpr int LINE = 4 * PANEL;
 constexpr int GROUP = 32;  // inputs that share an 8-bit scale; every row is padded to whole groups
 
-// Float formats. In `exact` a panel is [input][output] at the stored width. In `fast` it is WordChunks.
+// Float formats. A panel is [input][output] at the stored width, or WordChunks.
 struct F32 {
     static constexpr int BLOCK = 1, BLOCK_BYTES = 4;
     static INLINE Floats widen(const uint8_t* from) { return load(from); }
@@ -29,16 +29,21 @@ struct BF16 {
     static INLINE Floats widen(const uint8_t* from) { return Floats(Bits(load_words(from)) << 16); }
 };
 
-// For each chunk of inputs: a line of float scales, a line of Winograd terms if WINOGRAD, and then a line of int16
-// pairs for every two inputs.
+// For each chunk of inputs: a line of float scales, and then a line of int16 pairs for every two inputs.
 // 256 products of a 12-bit weight and a 13-bit input just fit a 32-bit sum.
 struct WordChunks {
     static constexpr int CHUNK = 256, WEIGHT_LEVELS = 2047, INPUT_LEVELS = 4095;
-    static constexpr int HEADER_LINES = 1 + WINOGRAD;
-    static constexpr int64_t panel_bytes(int64_t inputs) {
-        return (divide_up(inputs, CHUNK) * HEADER_LINES + inputs / 2) * LINE;
-    }
+    static constexpr int64_t panel_bytes(int64_t inputs) { return (divide_up(inputs, CHUNK) + inputs / 2) * LINE; }
 };
+
+// Whether float weights become WordChunks.
+constexpr bool uses_words([[maybe_unused]] bool exact) {
+#ifdef WORD_PRODUCTS
+    return !exact;
+#else
+    return false;
+#endif
+}
 
 // One block of any quantised format: weight = scale * sub_scale * (level - OFFSET) - minimum * sub_minimum.
 struct Block {
@@ -53,7 +58,7 @@ struct Block {
 template <int BITS_, int OFFSET_, bool HAS_MINIMUM_, int SUB_BLOCK_, int BLOCK_, int BLOCK_BYTES_>
 struct Quantised {
     static constexpr int BITS = BITS_, OFFSET = OFFSET_, SUB_BLOCK = SUB_BLOCK_, BLOCK = BLOCK_;
-    static constexpr int BLOCK_BYTES = BLOCK_BYTES_, LARGEST = (1 << BITS) - 1;
+    static constexpr int BLOCK_BYTES = BLOCK_BYTES_;
     static constexpr bool HAS_MINIMUM = HAS_MINIMUM_, HAS_SUB_SCALES = BLOCK > SUB_BLOCK;
     static constexpr int LOW_BITS = std::bit_floor(unsigned(BITS)), HIGH_BITS = BITS - LOW_BITS;
     static constexpr int SUB_SCALES_AT = 2 * PANEL * (1 + HAS_MINIMUM);
@@ -61,6 +66,7 @@ struct Quantised {
     static constexpr bool NIBBLE_SCALES = BITS == 2;  // a sub-scale and its sub-minimum share a byte
     static constexpr int HEADER = SUB_SCALES_AT + SUB_SCALES_BYTES * (1 + (HAS_MINIMUM && !NIBBLE_SCALES));
     static constexpr int PACKED_BYTES = HEADER + BLOCK / GROUP * BITS * LINE;
+    static constexpr bool IS_UNPACKED = false;
 
     // The levels of one step, for the outputs from `output` on.
     static INLINE Ints levels(const uint8_t* group, int step, int output) {
@@ -126,7 +132,6 @@ struct Legacy
 // IQ4_NL and IQ4_XS: four bits choose from levels that lie closer together near zero.
 template <int BLOCK, int BLOCK_BYTES>
 struct NonLinear : Quantised<4, BYTE_BIAS, false, 32, BLOCK, BLOCK_BYTES> {
-    static constexpr int LARGEST = 255;
     static constexpr auto biased = [](int value) { return uint8_t(value + BYTE_BIAS); };
     static constexpr uint8_t TABLE[16] = {
         biased(-127), biased(-104), biased(-83), biased(-65), biased(-49), biased(-35), biased(-22), biased(-10),
@@ -206,6 +211,25 @@ struct Q6_K : Quantised<6, 32, false, 16, 256, 210> {
     }
 };
 
+// In no file, and only in a task's scratch: a panel of any of these with a byte for each level and a float for each
+// factor. Many rows then share the unpacking, and get the same sums as from the packed panel.
+template <bool HAS_MINIMUM_, int SUB_BLOCK_>
+struct Unpacked {
+    static constexpr bool HAS_MINIMUM = HAS_MINIMUM_, IS_UNPACKED = true;
+    static constexpr int BITS = 8, OFFSET = HAS_MINIMUM ? 0 : BYTE_BIAS, SUB_BLOCK = SUB_BLOCK_, BLOCK = GROUP;
+    static constexpr int HEADER = (1 + HAS_MINIMUM) * GROUP / SUB_BLOCK * LINE, PACKED_BYTES = HEADER + BITS * LINE;
+
+    static constexpr int factors_at(int which, int sub_block, int output) {
+        return (sub_block * (1 + HAS_MINIMUM) + which) * LINE + 4 * output;
+    }
+    static INLINE Floats factors(const uint8_t* header, int which, int sub_block, int output) {
+        return load(header + factors_at(which, sub_block, output));
+    }
+    static INLINE Ints levels(const uint8_t* group, int step, int output) {
+        return load<Ints>(group + step * LINE + 4 * output);
+    }
+};
+
 template <class Format>
 constexpr bool IS_FLOAT = Format::BLOCK == 1;
 
@@ -237,7 +261,7 @@ template <class Format>
 constexpr int64_t panel_bytes(int64_t inputs, bool exact) {
     inputs = round_up(inputs, GROUP);
     if constexpr (IS_FLOAT<Format>) {
-        return exact ? inputs * PANEL * Format::BLOCK_BYTES : WordChunks::panel_bytes(inputs);
+        return uses_words(exact) ? WordChunks::panel_bytes(inputs) : inputs * PANEL * Format::BLOCK_BYTES;
     } else {
         return inputs / Format::BLOCK * Format::PACKED_BYTES;
     }

@@ -7,23 +7,25 @@ namespace visum {
 
 constexpr float LOG2_E = 1.44269504f;
 
-// 2^x for x up to 127, to a relative 2e-7, or to 1e-4 if ROUGH. It stays at 2^-100 below that, clear of denormals.
-template <bool ROUGH = false>
+// 2^x for x up to 127, to a relative 2e-7. It stays at 2^-100 below that, clear of denormals.
 INLINE Floats exp2(Floats x) {
     x = max(splat(-100.0f), x);
     const Floats shifter = splat(0x1.8p23f), shifted = x + shifter, fraction = x - (shifted - shifter);
-    Floats power;
-    if constexpr (ROUGH) {
-        power = splat(0.05517167f);
-        UNROLL for (float term : {0.24261112f, 0.69326099f, 0.99992807f}) power = fma(power, fraction, splat(term));
-    } else {
-        power = splat(1.5403530e-4f);
-        UNROLL for (float term : {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 0.24022651f, 0.69314718f, 1.0f}) {
-            power = fma(power, fraction, splat(term));
-        }
+    Floats power = splat(1.5403530e-4f);
+    UNROLL for (float term : {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 0.24022651f, 0.69314718f, 1.0f}) {
+        power = fma(power, fraction, splat(term));
     }
-    if constexpr (ROUGH) return Floats(Bits(power) + (Bits(shifted) << 23));  // quicker, but a NaN can get lost
     return power * Floats((Bits(shifted) + 127u) << 23);
+}
+
+// A constant times 2^x, to a relative 1e-4. A NaN can get lost.
+INLINE Floats rough_exp2(Floats x, float factor) {
+    x = max(splat(-100.0f), x);
+    const Floats shifter = splat(0x1.8p23f), shifted = x + shifter, fraction = x - (shifted - shifter);
+    Floats power = splat(0.05517167f * factor);
+    UNROLL for (float term : {0.24261112f, 0.69326099f, 0.99992807f}) power =
+        fma(power, fraction, splat(term * factor));
+    return Floats(Bits(power) + (Bits(shifted) << 23));
 }
 
 // x * sigmoid(gate)

@@ -11,7 +11,8 @@ namespace {
 // A task's weights stay in the second-level cache while its rows stream past. 256 KiB fits every AVX2 CPU's.
 constexpr int64_t TASK_WEIGHT_BYTES = 256 << 10;
 constexpr int64_t TASK_ROWS = 1200;  // bounds a task's time, and so the wait for a pause
-constexpr int TASKS_PER_THREAD = 6;
+constexpr int TASKS_PER_THREAD = 12;
+constexpr int64_t FEW_ROWS = 24;  // all of them go through one panel before the next is read
 
 class Gemm {
   public:
@@ -23,7 +24,7 @@ class Gemm {
           residual_(run.value(op.residual)),
           inputs_(int(round_up(x_.width, GROUP))) {
         for (int m = 0; m < op.matrix_count; m++) {
-            methods_[m] = method_for(op.matrices[m].type, inputs_, run.exact);
+            methods_[m] = method_for(op.matrices[m].type, inputs_, run.exact, x_.rows);
             strides_[methods_[m].encoding] = row_stride(methods_[m].encoding, inputs_);
         }
         const int64_t rows = x_.rows + 1;
@@ -47,7 +48,7 @@ class Gemm {
                 if (!stride) continue;
                 uint8_t* to = encoded_[encoding] + row * stride;
                 encode_row(encoding, values, inputs_, to);
-                if (row == x_.rows - 1 && row > 1) std::memset(to + stride, 0, size_t(stride));  // the spare row
+                if (row == x_.rows - 1 && row) std::memset(to + stride, 0, size_t(stride));  // the spare row
             }
         });
     }
@@ -58,22 +59,26 @@ class Gemm {
         const int sides = op_.gated ? 2 : 1;
         int64_t panels = 0;
         for (int m = 0; m < op_.matrix_count; m += sides) panels += divide_up(op_.matrices[m].rows, PANEL);
-        const int64_t wide_bytes = int64_t(inputs_) * LINE, bytes = run_.exact ? wide_bytes : methods_[0].panel_bytes;
+        int64_t bytes = 0, unpacked_bytes = 0;
+        for (int m = 0; m < op_.matrix_count; m++) {
+            bytes = std::max(bytes, methods_[m].prepared_bytes());
+            unpacked_bytes = std::max(unpacked_bytes, methods_[m].unpacked_bytes);
+        }
         const int64_t wanted = int64_t(TASKS_PER_THREAD) * run_.threads();
         const int64_t fit = std::max<int64_t>(1, TASK_WEIGHT_BYTES / (bytes * sides));
         const int64_t per_task = std::clamp<int64_t>(panels / wanted, 1, fit), columns = divide_up(panels, per_task);
         const int64_t bands =
-            std::max(divide_up(x_.rows, TASK_ROWS), std::min(divide_up(wanted, columns), divide_up(x_.rows, 48)));
-        const int64_t band_rows = round_up(divide_up(x_.rows, bands), 12);
+            std::max(divide_up(x_.rows, TASK_ROWS), std::min(divide_up(wanted, 2 * columns), divide_up(x_.rows, 48)));
+        const int64_t band_rows = round_up(divide_up(x_.rows, bands), 12), at_once = x_.rows > FEW_ROWS ? per_task : 1;
 
-        const int64_t scratch_bytes = run_.exact ? per_task * sides * wide_bytes : 0;
+        const int64_t scratch_bytes = at_once * sides * unpacked_bytes;
         run_.parallel(columns * divide_up(x_.rows, band_rows), scratch_bytes, [&](int task, uint8_t* scratch) {
             const int64_t first_row = task / columns * band_rows, end_row = std::min(first_row + band_rows, x_.rows);
             int64_t first = task % columns * per_task, end = first + per_task, column = 0;
             for (int m = 0; m < op_.matrix_count; m += sides) {
                 const int64_t own = divide_up(op_.matrices[m].rows, PANEL);
-                if (first < own && end > 0) {
-                    multiply_panels<ACTIVATION>(m, std::max<int64_t>(first, 0), std::min(end, own), column, first_row,
+                for (int64_t panel = std::max<int64_t>(first, 0); panel < std::min(end, own); panel += at_once) {
+                    multiply_panels<ACTIVATION>(m, panel, std::min({panel + at_once, end, own}), column, first_row,
                                                 end_row, scratch);
                 }
                 first -= own, end -= own, column += op_.matrices[m].rows;
@@ -86,31 +91,32 @@ class Gemm {
     void multiply_panels(int m, int64_t first, int64_t end, int64_t column, int64_t first_row, int64_t end_row,
                          uint8_t* scratch) const {
         const int sides = op_.gated ? 2 : 1;
-        const uint8_t* panels[2];
-        int64_t panel_bytes[2];
+        const uint8_t *packed[2], *prepared[2];
         int height = TILE_ROWS;
         for (int side = 0; side < sides; side++) {
             const Method& method = methods_[m + side];
-            panel_bytes[side] = method.panel_bytes;
-            panels[side] = op_.matrices[m + side].data + first * method.panel_bytes;
+            packed[side] = op_.matrices[m + side].data + first * method.panel_bytes;
+            prepared[side] = method.prepare(packed[side], end - first, inputs_, scratch);
+            scratch += (end - first) * method.unpacked_bytes;
             height = std::min(height, method.height);
-            if (!method.widen) continue;
-            method.widen(panels[side], int(end - first) * inputs_, reinterpret_cast<float*>(scratch));
-            panels[side] = scratch, panel_bytes[side] = int64_t(inputs_) * LINE;
-            scratch += (end - first) * panel_bytes[side];
         }
         alignas(64) TileSums sums[2];
         for (int64_t row = first_row; row < end_row; row += height) {
             const int rows = int(std::min<int64_t>(height, end_row - row));
-            for (int64_t panel = first; panel < end; panel++) {
-                prefetch_results(row, rows, column + panel * PANEL);
+            for (int64_t panel = 0; panel < end - first; panel++) {
+                prefetch_results(row, rows, column + (first + panel) * PANEL);
                 for (int side = 0; side < sides; side++) {
                     const Method& method = methods_[m + side];
                     const int64_t stride = strides_[method.encoding];
+                    // The pool gives a thread a run of tasks, so the panels after these are likely to be its next.
+                    const uint8_t *own = packed[side] + panel * method.panel_bytes,
+                                  *next = own + (end - first) * method.panel_bytes;
                     method.tiles[rows - 1](encoded_[method.encoding] + row * stride, stride,
-                                           panels[side] + (panel - first) * panel_bytes[side], inputs_, sums[side]);
+                                           prepared[side] + panel * method.prepared_bytes(), inputs_,
+                                           method.lookahead(own, next, row - first_row, end_row - first_row),
+                                           sums[side]);
                 }
-                finish<ACTIVATION>(sums, m, panel * PANEL, column, row, rows);
+                finish<ACTIVATION>(sums, m, (first + panel) * PANEL, column, row, rows);
             }
         }
     }

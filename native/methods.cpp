@@ -1,69 +1,75 @@
 #include "methods.h"
 
-#include "rows.h"
+#include "byte_tiles.h"
+#ifdef VISUM_I8MM
+#include "i8mm_tile.h"
+#endif
 
 namespace visum {
 namespace {
 
-template <class Format>
-Method format_method(int inputs, bool exact) {
-    Method method{exact              ? FLOATS
-                  : IS_FLOAT<Format> ? WORDS
-                                     : BYTES,
-                  panel_bytes<Format>(inputs, exact),
-                  TILE_ROWS,
-                  {},
-                  nullptr};
-    for (int rows = 1; rows <= TILE_ROWS; rows++) {
-        Tile& tile = method.tiles[rows - 1];
-        if constexpr (IS_FLOAT<Format>) {
-            if (exact) with_height(rows, [&](auto height) { tile = float_tile<Format, height()>; });
-            else with_height<WordDot::HEIGHT>(rows, [&](auto height) { tile = word_tile<height()>; });
-            method.height = exact ? FloatDot::HEIGHT : WordDot::HEIGHT;
-        } else if (exact) {
-            with_height(rows, [&](auto height) { tile = float_tile<F32, height()>; });
-            method.widen = widen_panel<Format>;
-        } else {
-            with_height<BYTE_TILE_ROWS>(rows, [&](auto height) { tile = byte_tile<Format, height()>; });
-            method.height = BYTE_TILE_ROWS;
-        }
+constexpr int UNPACKED_ROWS = 9;
+#ifdef VISUM_I8MM
+constexpr bool HAS_MATRIX_UNIT = true;
+#else
+constexpr bool HAS_MATRIX_UNIT = false;
+#endif
+
+// tile(height) gives the function for each height that with_height chooses.
+template <int TALLEST = TILE_ROWS, class Choose>
+Method with_tiles(Encoding encoding, int64_t panel_bytes, const Choose& tile) {
+    Method method{encoding, panel_bytes, TALLEST, {}, nullptr, 0};
+    for (int rows = 1; rows <= TALLEST; rows++) {
+        with_height<TALLEST>(rows, [&](auto height) { method.tiles[rows - 1] = tile(height); });
     }
     return method;
 }
 
-INLINE void quantise_group(const float* values, ByteGroup& group) {
-    constexpr int COUNT = GROUP / LANES;
-    Floats largest{};
-    // Compared as integers, a NaN is the largest, and so reaches the scale and the result.
-    UNROLL for (int v = 0; v < COUNT; v++) {
-        const Ints magnitude = Ints(byte_extent(load(values + v * LANES)));
-        largest = Floats(magnitude > Ints(largest) ? magnitude : Ints(largest));
+// Unpacking pays from UNPACKED_ROWS on, so a lone row is rare there, and goes with the spare one.
+template <class Format>
+Method unpacking(int inputs, int64_t bytes) {
+    using Wide = UnpackedOf<Format>;
+#ifdef VISUM_I8MM
+    Method method = with_tiles(BYTES, bytes, [](auto height) { return i8mm_tile<Wide, std::max(2, height())>; });
+    method.unpack = unpack_panel<Format, pair_outputs>;
+#else
+    Method method =
+        with_tiles<BYTE_TILE_ROWS>(BYTES, bytes, [](auto height) { return byte_tile<Wide, std::max(2, height())>; });
+    method.unpack = unpack_panel<Format>;
+#endif
+    method.unpacked_bytes = panel_bytes<Wide>(inputs, false);
+    return method;
+}
+
+template <class Format>
+Method format_method(int inputs, bool exact, int64_t rows) {
+    const int64_t bytes = panel_bytes<Format>(inputs, exact);
+    if constexpr (IS_FLOAT<Format>) {
+#ifdef WORD_PRODUCTS
+        if (!exact) return with_tiles(WORDS, bytes, [](auto height) { return word_tile<height()>; });
+#endif
+        return with_tiles(FLOATS, bytes, [](auto height) { return float_tile<Format, height()>; });
+    } else if (exact) {
+        Method method = with_tiles(FLOATS, bytes, [](auto height) { return float_tile<F32, height()>; });
+        method.unpack = widen_panel<Format>, method.unpacked_bytes = int64_t(inputs) * LINE;
+        return method;
+    } else if constexpr (std::is_same_v<Format, Q8_0> && !HAS_MATRIX_UNIT) {  // there is nothing to unpack
+        return with_tiles<BYTE_TILE_ROWS>(BYTES, bytes, [](auto height) { return byte_tile<Format, height()>; });
+    } else {
+        if (rows >= UNPACKED_ROWS) return unpacking<Format>(inputs, bytes);
+        return with_tiles<4>(BYTES, bytes, [](auto height) { return byte_tile<Format, height()>; });
     }
-    const int32_t peak = reduce(Ints(largest), [](auto a, auto b) { return a > b ? a : b; });
-    const float step = level_step(std::bit_cast<float>(peak), 127), inverse = 1 / step;
-    Bits halves{};  // each lane sums the first half in its upper 16 bits and the whole group in its lower
-    UNROLL for (int v = 0; v < COUNT; v++) {
-        const Ints levels = round_to_int(load(values + v * LANES) * inverse);
-        store_bytes(group.levels + v * LANES, levels);
-        halves += v < COUNT / 2 ? Bits(levels) + (Bits(levels) << 16) : Bits(levels);
-    }
-    const uint32_t both = sum_of(halves);
-    const int32_t sum = int16_t(both), low_sum = int16_t((both - uint32_t(sum)) >> 16);
-    group.scale = step;
-    group.negated_sum = float(-sum) * step;
-    group.correction = -128 * sum;
-    group.low_correction = -128 * low_sum;
 }
 
 }  // namespace
 
-Method method_for(int type, int inputs, bool exact) {
-    return with_format(type, [&]<class Format>(Format) { return format_method<Format>(inputs, exact); });
+Method method_for(int type, int inputs, bool exact, int64_t rows) {
+    return with_format(type, [&]<class Format>(Format) { return format_method<Format>(inputs, exact, rows); });
 }
 
 // Odd multiples of a cache line, so that a tile's rows fall into different sets.
 int64_t row_stride(Encoding encoding, int64_t inputs) {
-    const int64_t bytes[] = {4 * inputs, 2 * inputs + 8 * divide_up(inputs, WordChunks::CHUNK),
+    const int64_t bytes[] = {4 * inputs, 2 * inputs + 4 * divide_up(inputs, WordChunks::CHUNK),
                              inputs / GROUP * int64_t(sizeof(ByteGroup))};
     return round_up(bytes[encoding], 64) | 64;
 }
@@ -74,9 +80,8 @@ void encode_row(Encoding encoding, const float* values, int inputs, uint8_t* to)
     } else if (encoding == WORDS) {
         for (int first = 0; first < inputs; first += WordChunks::CHUNK) {
             const int count = std::min(WordChunks::CHUNK, inputs - first);
-            uint8_t* trailer = to + 2 * inputs + 8 * (first / WordChunks::CHUNK);
-            store(trailer, quantise_words(values + first, count, WordChunks::INPUT_LEVELS, to + 2 * first));
-            store(trailer + 4, winograd_term(to + 2 * first, count));
+            const float scale = quantise_words(values + first, count, WordChunks::INPUT_LEVELS, to + 2 * first);
+            store(to + 2 * inputs + 4 * (first / WordChunks::CHUNK), scale);
         }
     } else {
         for (int group = 0; group < inputs / GROUP; group++) {

@@ -1,7 +1,7 @@
 // GEMM micro-kernels: a register tile of a few input rows times one packed panel. They neither allocate nor schedule.
 //
 // Every output is summed in input order by the same operations, whatever the tile's shape. A row's result therefore
-// depends neither on the thread count nor on the rows beside it.
+// depends neither on the thread count nor on the rows beside it. Those for quantised weights are in byte_tiles.h.
 #pragma once
 #include <type_traits>
 
@@ -14,9 +14,20 @@ constexpr int PREFETCH_DISTANCE = 4096;  // one stream fetched this far ahead ou
 
 using TileSums = float[TILE_ROWS][PANEL];
 
+// Weights that will be wanted soon. A tile spreads their prefetches over its work, so that reading overlaps arithmetic.
+struct Lookahead {
+    const uint8_t* next;
+    int64_t bytes;
+
+    // Makes `fetch` cover the bytes in this many calls.
+    INLINE void spread_over(int64_t fetches) { bytes = uint32_t(bytes + fetches - 1) / uint32_t(fetches); }
+    INLINE void fetch() { __builtin_prefetch(next), next += bytes; }
+};
+
 // How many vectors of outputs a tile of ROWS rows computes at once. Few rows take the whole panel in one pass.
+constexpr int ONE_PASS_ROWS = 2;
 template <int ROWS>
-constexpr int VECTORS = ROWS <= 2 ? PANEL / LANES : TILE_VECTORS;
+constexpr int VECTORS = ROWS <= ONE_PASS_ROWS ? PANEL / LANES : TILE_VECTORS;
 
 // Calls visit with the smallest tile height that covers `rows`. The operand must have a spare row for it to read.
 template <int TALLEST = TILE_ROWS, class Visit>
@@ -30,21 +41,26 @@ INLINE void with_height(int64_t rows, const Visit& visit) {
 // The two products whose input lanes need no scale of their own.
 struct FloatDot {
     using Sum = Floats;
-    static constexpr int PER_LANE = 1, HEIGHT = TILE_ROWS;
+    static constexpr int PER_LANE = 1;
     static INLINE Sum add(Sum sums, Floats line, const uint8_t* lane) {
         return fma(line, splat(load<float>(lane)), sums);
     }
     static INLINE Floats finish(Sum sums) { return sums; }
 };
 
+#ifdef WORD_PRODUCTS
 struct WordDot {
     using Sum = Ints;
-    static constexpr int PER_LANE = 2, HEIGHT = WINOGRAD ? 4 : TILE_ROWS;
+    static constexpr int PER_LANE = 2;
     static INLINE Sum add(Sum sums, Ints line, const uint8_t* lane) {
         return dot_words(sums, line, splat(load<int32_t>(lane)));
     }
     static INLINE Floats finish(Sum sums) { return to_floats(sums); }
 };
+using FastDot = WordDot;
+#else
+using FastDot = FloatDot;
+#endif
 
 // sums[row][vector] += the product of each of the row's lanes with line(step, vector).
 template <class Dot, int ROWS, int COUNT, class Line>
@@ -61,46 +77,6 @@ INLINE void accumulate(typename Dot::Sum (&sums)[ROWS][COUNT], const uint8_t* ro
     }
 }
 
-// Where to find `winograd_term` of each row, and of each lane's column.
-struct WinogradTerms {
-    const void* rows;
-    int64_t stride;
-    const void* lanes;
-};
-
-// As `accumulate`, from zero. Without VNNI the multipliers are the bottleneck, so tall 16-bit tiles use Winograd's
-// identity, which is exact in integers: a0 w0 + a1 w1 = (a1 + w0)(a0 + w1) - a0 a1 - w0 w1. `steps` must then be even.
-template <class Dot, int ROWS, int COUNT, class Line>
-INLINE void multiply(typename Dot::Sum (&sums)[ROWS][COUNT], const uint8_t* rows, int64_t stride, int64_t steps,
-                     const WinogradTerms& own, const Line& line) {
-    if constexpr (WINOGRAD && Dot::PER_LANE == 2 && ROWS > 2) {
-        UNROLL for (int r = 0; r < ROWS; r++) {
-            const uint32_t of_row = load<uint32_t>(static_cast<const uint8_t*>(own.rows) + r * own.stride);
-            UNROLL for (int v = 0; v < COUNT; v++) {
-                sums[r][v] = Ints(-of_row - load<Bits>(static_cast<const Bits*>(own.lanes) + v));
-            }
-        }
-        for (int64_t step = 0; step < steps; step += 2) {
-            Pairs first[COUNT], second[COUNT];
-            UNROLL for (int v = 0; v < COUNT; v++) {
-                first[v] = Pairs(line(step, v)), second[v] = Pairs(line(step + 1, v));
-            }
-            UNROLL for (int r = 0; r < ROWS; r++) {
-                const uint8_t* lanes = rows + r * stride + 4 * step;
-                const Pairs a0 = Pairs(splat(load<int32_t>(lanes))), a1 = Pairs(splat(load<int32_t>(lanes + 4)));
-                UNROLL for (int v = 0; v < COUNT; v++) {
-                    sums[r][v] = dot_words(sums[r][v], Ints(a1 + first[v]), Ints(a0 + second[v]));
-                }
-            }
-        }
-    } else {
-        UNROLL for (int r = 0; r < ROWS; r++) {
-            UNROLL for (int v = 0; v < COUNT; v++) sums[r][v] = typename Dot::Sum{};
-        }
-        accumulate<Dot>(sums, rows, stride, steps, line);
-    }
-}
-
 template <int ROWS, int COUNT>
 INLINE void store_tile(const Floats (&sums)[ROWS][COUNT], int output, TileSums& out) {
     UNROLL for (int r = 0; r < ROWS; r++) {
@@ -110,37 +86,37 @@ INLINE void store_tile(const Floats (&sums)[ROWS][COUNT], int output, TileSums& 
 
 // Rows of floats.
 template <class Format, int ROWS>
-void float_tile(const uint8_t* rows, int64_t stride, const uint8_t* panel, int inputs, TileSums& out) {
+void float_tile(const uint8_t* rows, int64_t stride, const uint8_t* panel, int inputs, Lookahead ahead, TileSums& out) {
     constexpr int COUNT = VECTORS<ROWS>, SIZE = Format::BLOCK_BYTES;
+    ahead.spread_over(inputs * PANEL / (COUNT * LANES) * divide_up(COUNT * LANES * SIZE, 64));
     for (int output = 0; output < PANEL; output += COUNT * LANES) {
         Floats sums[ROWS][COUNT] = {};
         accumulate<FloatDot>(sums, rows, stride, inputs, [&](int64_t step, int v) {
-            const uint8_t* weights = panel + (step * PANEL + output + v * LANES) * SIZE;
-            if (v * LANES * SIZE % 64 == 0) __builtin_prefetch(weights + PREFETCH_DISTANCE);
-            return Format::widen(weights);
+            if (v * LANES * SIZE % 64 == 0) ahead.fetch();
+            return Format::widen(panel + (step * PANEL + output + v * LANES) * SIZE);
         });
         store_tile(sums, output, out);
     }
 }
 
-// Rows of int16, each followed by a float scale and the Winograd terms of every chunk.
+#ifdef WORD_PRODUCTS
+// Rows of int16, each followed by a float scale for every chunk.
 template <int ROWS>
-void word_tile(const uint8_t* rows, int64_t stride, const uint8_t* panel, int inputs, TileSums& out) {
+void word_tile(const uint8_t* rows, int64_t stride, const uint8_t* panel, int inputs, Lookahead ahead, TileSums& out) {
     constexpr int COUNT = VECTORS<ROWS>, CHUNK = WordChunks::CHUNK;
+    ahead.bytes -= ahead.bytes % inputs;  // scales aside: a step of 65 bytes would skip lines
+    ahead.spread_over(inputs);
     for (int first = 0; first < inputs; first += CHUNK, panel += WordChunks::panel_bytes(CHUNK)) {
         for (int output = 0; output < PANEL; output += COUNT * LANES) {
             const uint8_t* scales = panel + 4 * output;
-            const uint8_t* row_scales = rows + 2 * inputs + 8 * (first / CHUNK);
+            Ints sums[ROWS][COUNT] = {};
             const int steps = std::min(CHUNK, inputs - first) / 2;
-            const WinogradTerms own{row_scales + 4, stride, scales + LINE};
-            Ints sums[ROWS][COUNT];
-            multiply<WordDot>(sums, rows + 2 * first, stride, steps, own, [&](int64_t step, int v) {
-                const uint8_t* weights = scales + (WordChunks::HEADER_LINES + step) * LINE + 4 * v * LANES;
-                if (v * LANES % 16 == 0) __builtin_prefetch(weights + PREFETCH_DISTANCE);
-                return load<Ints>(weights);
+            accumulate<WordDot>(sums, rows + 2 * first, stride, steps, [&](int64_t step, int v) {
+                if (v * LANES % 16 == 0) ahead.fetch();
+                return load<Ints>(scales + (1 + step) * LINE + 4 * v * LANES);
             });
             UNROLL for (int r = 0; r < ROWS; r++) {
-                const float row_scale = load<float>(row_scales + r * stride);
+                const float row_scale = load<float>(rows + r * stride + 2 * inputs + 4 * (first / CHUNK));
                 UNROLL for (int v = 0; v < COUNT; v++) {
                     float* total = &out[r][output + v * LANES];
                     const Floats scale = load(scales + 4 * v * LANES) * row_scale;
@@ -148,120 +124,9 @@ void word_tile(const uint8_t* rows, int64_t stride, const uint8_t* panel, int in
                 }
             }
         }
+        if constexpr (ROWS <= ONE_PASS_ROWS) ahead.fetch(), ahead.fetch();
     }
 }
-
-// 32 inputs in 8 bits, with the sums that take a format's offset or minimum out of the products.
-struct ByteGroup {
-    int8_t levels[GROUP];
-    float scale;
-    float negated_sum;       // of the values
-    int32_t correction;      // -128 times the sum of the levels
-    int32_t low_correction;  // the same for the first 16
-
-    template <int SUB_BLOCK>
-    INLINE int32_t correction_of(int sub) const {
-        return SUB_BLOCK == GROUP ? correction : sub ? correction - low_correction : low_correction;
-    }
-
-    template <int SUB_BLOCK>
-    INLINE float negated_sum_of(int sub) const {
-        return SUB_BLOCK == GROUP ? negated_sum : float(correction_of<SUB_BLOCK>(sub) >> 7) * scale;
-    }
-};
-
-// Adds one sub-block's products to a tile.
-template <class Format, int ROWS, int COUNT>
-INLINE void add_sub_block(Floats (&totals)[ROWS][COUNT], const uint8_t* rows, int64_t stride, const uint8_t* header,
-                          int group, int sub, int output) {
-    constexpr int SUB_BLOCK = Format::SUB_BLOCK, STEPS = SUB_BLOCK / 4,
-                  NARROW = std::min(narrow_steps(Format::LARGEST), STEPS);
-    const auto input = [&](int r) -> const ByteGroup& {
-        return *reinterpret_cast<const ByteGroup*>(rows + r * stride);
-    };
-    const uint8_t* lines = header + Format::HEADER + group * Format::BITS * LINE;
-
-    Ints sums[ROWS][COUNT] = {}, narrow[ROWS][COUNT] = {};
-    if constexpr (Format::OFFSET > 0) {
-        constexpr int SHIFT = 7 - std::countr_zero(unsigned(Format::OFFSET));
-        UNROLL for (int r = 0; r < ROWS; r++) {
-            UNROLL for (int v = 0; v < COUNT; v++) {
-                sums[r][v] = splat(input(r).template correction_of<SUB_BLOCK>(sub) >> SHIFT);
-            }
-        }
-    }
-    UNROLL_STEPS for (int step = 0; step < STEPS; step++) {
-        Ints weights[COUNT];
-        UNROLL for (int v = 0; v < COUNT; v++) {
-            weights[v] = Format::levels(lines, sub * STEPS + step, output + v * LANES);
-        }
-        UNROLL for (int r = 0; r < ROWS; r++) {
-            const Ints lane = splat(load<int32_t>(input(r).levels + 4 * (sub * STEPS + step)));
-            UNROLL for (int v = 0; v < COUNT; v++) {
-                Ints& running = NARROW ? narrow[r][v] : sums[r][v];
-                running = dot_bytes<Format::LARGEST>(running, weights[v], lane);
-                if constexpr (NARROW > 0) {
-                    if ((step + 1) % NARROW == 0) sums[r][v] += widen_sums(running), running = Ints{};
-                }
-            }
-        }
-    }
-    const int sub_block = group * (GROUP / SUB_BLOCK) + sub;
-    UNROLL for (int v = 0; v < COUNT; v++) {
-        const Floats scale = Format::factors(header, 0, sub_block, output + v * LANES);
-        UNROLL for (int r = 0; r < ROWS; r++) {
-            totals[r][v] = fma(to_floats(sums[r][v]), scale * input(r).scale, totals[r][v]);
-        }
-        if constexpr (Format::HAS_MINIMUM) {
-            const Floats minimum = Format::factors(header, 1, sub_block, output + v * LANES);
-            UNROLL for (int r = 0; r < ROWS; r++) {
-                totals[r][v] = fma(minimum, splat(input(r).template negated_sum_of<SUB_BLOCK>(sub)), totals[r][v]);
-            }
-        }
-    }
-}
-
-// Rows of ByteGroups. The weights are unpacked in registers, once for all the rows.
-template <class Format, int ROWS>
-void byte_tile(const uint8_t* rows, int64_t stride, const uint8_t* panel, int inputs, TileSums& out) {
-    constexpr int COUNT = VECTORS<ROWS>, GROUPS = Format::BLOCK / GROUP, GROUP_BYTES = Format::PACKED_BYTES / GROUPS;
-    for (int output = 0; output < PANEL; output += COUNT * LANES) {
-        Floats totals[ROWS][COUNT] = {};
-        const uint8_t *row_groups = rows, *header = panel;
-        for (int block = 0; block < inputs / Format::BLOCK; block++, header += Format::PACKED_BYTES) {
-            UNROLL_BY(1) for (int group = 0; group < GROUPS; group++, row_groups += sizeof(ByteGroup)) {
-                if (output == 0) {
-                    const uint8_t* ahead = header + group * GROUP_BYTES + PREFETCH_DISTANCE;
-                    UNROLL for (int line = 0; line < GROUP_BYTES; line += 64) __builtin_prefetch(ahead + line);
-                }
-                UNROLL for (int sub = 0; sub < GROUP / Format::SUB_BLOCK; sub++) {
-                    add_sub_block<Format>(totals, row_groups, stride, header, group, sub, output);
-                }
-            }
-        }
-        store_tile(totals, output, out);
-    }
-}
-
-// Expands a quantised panel to an F32 one, for exact products.
-template <class Format>
-void widen_panel(const uint8_t* header, int inputs, float* to) {
-    for (int block = 0; block < inputs / Format::BLOCK; block++, header += Format::PACKED_BYTES) {
-        for (int first = 0; first < Format::BLOCK; first += 4, to += 4 * PANEL) {
-            const uint8_t* lines = header + Format::HEADER + first / GROUP * Format::BITS * LINE;
-            for (int output = 0; output < PANEL; output += LANES) {
-                const Bits levels = Bits(Format::levels(lines, first % GROUP / 4, output));
-                const Floats scale = Format::factors(header, 0, first / Format::SUB_BLOCK, output);
-                Floats minimum{};
-                if constexpr (Format::HAS_MINIMUM)
-                    minimum = Format::factors(header, 1, first / Format::SUB_BLOCK, output);
-                UNROLL for (int i = 0; i < 4; i++) {
-                    const Ints value = Ints(((levels >> 8 * i) - unsigned(Format::OFFSET)) << 24) >> 24;
-                    store(to + i * PANEL + output, scale * to_floats(value) - minimum);
-                }
-            }
-        }
-    }
-}
+#endif
 
 }  // namespace visum

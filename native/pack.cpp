@@ -27,8 +27,7 @@ void pack_words(const uint8_t* row, int inputs, int output, uint8_t* panel) {
         std::fill(values + (row ? count : 0), values + padded, 0.0f);
         if (row) read_floats<Format>(row + int64_t(first) * Format::BLOCK_BYTES, count, values);
         store(lane, quantise_words(values, padded, WordChunks::WEIGHT_LEVELS, words));
-        if constexpr (WINOGRAD) store(lane + LINE, winograd_term(words, padded));
-        lane += WordChunks::HEADER_LINES * LINE;
+        lane += LINE;
         for (int pair = 0; pair < padded / 2; pair++, lane += LINE) std::memcpy(lane, words + 4 * pair, 4);
     }
 }
@@ -90,7 +89,7 @@ void pack_panel(const PackJob& job, int panel, bool exact) {
             if constexpr (!IS_FLOAT<Format>) {
                 pack_levels<Format>(row, inputs, output, to);
             } else {
-                (exact ? pack_stored<Format> : pack_words<Format>)(row, inputs, output, to);
+                (uses_words(exact) ? pack_words<Format> : pack_stored<Format>)(row, inputs, output, to);
             }
         }
     }
@@ -130,7 +129,7 @@ Status visum_pack(Engine* engine, const PackJob* jobs, int32_t count) {
             }
         }
         std::lock_guard lock(engine->in_use);
-        engine->share(0, int(tasks.size()), 0, Clock::time_point::max(), [&](int index, uint8_t*) {
+        engine->share_all(int(tasks.size()), 0, [&](int index, uint8_t*) {
             const Task& task = tasks[size_t(index)];
             with_format(task.job->type, [&]<class Format>(Format) {
                 for (int panel = task.first; panel < task.end; panel++)

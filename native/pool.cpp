@@ -24,7 +24,7 @@ bool relax(int& spins) {
 
 }  // namespace
 
-Pool::Pool(int threads) {
+Pool::Pool(int threads) : queues_(size_t(threads)) {
     try {
         for (int thread = 1; thread < threads; thread++) workers_.emplace_back(&Pool::serve, this, thread);
     } catch (...) {
@@ -42,54 +42,75 @@ void Pool::stop() {
     for (std::thread& worker : workers_) worker.join();
 }
 
-bool Pool::has_work() const {
-    const uint64_t ticket = ticket_.load();
-    return uint32_t(ticket) < ticket >> 32;
+bool Pool::Queue::has_work() const {
+    const uint64_t seen = ticket.load();
+    return uint32_t(seen) < seen >> 32;
 }
 
-bool Pool::run_one(int thread) {
-    const uint64_t ticket = ticket_.fetch_add(1);
-    if (uint32_t(ticket) >= ticket >> 32) return false;
-    task_(closure_, int(uint32_t(ticket)), thread);
-    finished_.fetch_add(1);
-    return true;
+// Empties the thread's own queue and then the others. Returns how many tasks it ran.
+int Pool::work(int thread, Clock::time_point deadline) {
+    int done = 0;
+    for (size_t turn = 0; turn < queues_.size(); turn++) {
+        Queue& queue = queues_[(size_t(thread) + turn) % queues_.size()];
+        while (queue.has_work()) {
+            if (done && deadline != Clock::time_point::max() && Clock::now() >= deadline) return done;
+            const uint64_t ticket = queue.ticket.fetch_add(1);
+            if (uint32_t(ticket) < ticket >> 32) task_(closure_, int(uint32_t(ticket)), thread), done++;
+        }
+    }
+    return done;
 }
 
 void Pool::serve(int thread) {
+    const Queue& own = queues_[size_t(thread)];
     while (!stopping_) {
-        while (has_work() && run_one(thread)) {
-        }
+        if (own.has_work()) finished_ += work(thread, Clock::time_point::max());
         const auto bedtime = Clock::now() + SPIN_TIME;
-        for (int spins = 0; !has_work() && !stopping_;) {
+        for (int spins = 0; !own.has_work() && !stopping_;) {
             if (!relax(spins) || Clock::now() < bedtime) continue;
             std::unique_lock lock(mutex_);
             sleepers_++;
-            wake_.wait(lock, [this] { return has_work() || stopping_; });
+            if (!own.has_work() && !stopping_)
+                wake_.wait(lock);  // if it wakes too late for one run, it spins for the next
             sleepers_--;
             break;
         }
     }
 }
 
-int Pool::run(Task task, const void* closure, int first, int count, Clock::time_point deadline) {
-    if (count - first == 1) task(closure, first, 0);
-    if (count - first <= 1) return count;
+void Pool::deal(int count, Backlog& backlog) const {
+    const int64_t takers = std::clamp(count, 1, threads());
+    const auto bound = [&](int64_t thread) { return uint32_t(count * std::min(thread, takers) / takers); };
+    backlog.resize(queues_.size());
+    for (int thread = 0; thread < threads(); thread++) backlog[size_t(thread)] = {bound(thread), bound(thread + 1)};
+}
+
+int Pool::run(Task task, const void* closure, Backlog& backlog, Clock::time_point deadline) {
+    int count = 0;
+    for (const Range& range : backlog) count += int(range.end - range.next);
+    if (count == 1 && backlog[0].next < backlog[0].end) return task(closure, int(backlog[0].next++), 0), 0;
     task_ = task;
     closure_ = closure;
-    finished_.store(first, std::memory_order_relaxed);
-    ticket_ = uint64_t(count) << 32 | uint32_t(first);
-    if (sleepers_) {
+    finished_.store(0, std::memory_order_relaxed);
+    for (size_t thread = 0; thread < queues_.size(); thread++) {
+        const Range& range = backlog[thread];
+        if (range.next == range.end) continue;
+        queues_[thread].ticket.store(uint64_t(range.end) << 32 | range.next, std::memory_order_release);
+    }
+    // An addition, so that a worker either sees its range or is counted here.
+    if (sleepers_.fetch_add(0)) {
         std::lock_guard lock(mutex_);
         wake_.notify_all();
     }
-    int claimed = count;
-    while (run_one(0) && has_work()) {
-        if (Clock::now() < deadline) continue;
-        claimed = int(std::min(uint32_t(ticket_.exchange(0)), uint32_t(count)));
-        break;
+    const int done = work(0, deadline);
+    int left = 0;
+    for (size_t thread = 0; thread < queues_.size(); thread++) {
+        const uint64_t ticket = queues_[thread].has_work() ? queues_[thread].ticket.exchange(0) : 0;
+        const uint32_t end = uint32_t(ticket >> 32), next = std::min(uint32_t(ticket), end);
+        backlog[thread] = {next, end}, left += int(end - next);
     }
-    for (int spins = 0; finished_ != claimed;) relax(spins);
-    return claimed;
+    for (int spins = 0; finished_ != count - left - done;) relax(spins);
+    return left;
 }
 
 }  // namespace visum

@@ -252,7 +252,7 @@ Status visum_quantise(Engine* engine, const QuantiseJob* job) {
         const int64_t per_task = round_up(16384 / job->block, LANES);
         const int tasks = int(divide_up(job->blocks, per_task));
         std::lock_guard lock(engine->in_use);
-        engine->share(0, tasks, sizeof(Search), Clock::time_point::max(), [&](int task, uint8_t* scratch) {
+        engine->share_all(tasks, sizeof(Search), [&](int task, uint8_t* scratch) {
             Search* search = new (scratch) Search(*job);
             const int64_t end = std::min<int64_t>((task + 1) * per_task, job->blocks);
             for (int64_t first = task * per_task; first < end; first += LANES) search->run(first);

@@ -12,30 +12,39 @@ void convolve(Run& run, const CausalConv& op) {
     const Value x = run.value(op.x), out = run.value(op.out);
     const Value input_gate = run.value(op.input_gate), output_gate = run.value(op.output_gate);
     const int64_t width = out.width, remembered = op.taps - 1;
-    run.each_row(out.rows, width, 0, [&](int64_t row, uint8_t*) {
-        const Span* span = run.call.spans;
-        int64_t own = row;
-        for (; own >= span->rows; span++) own -= span->rows;
-        const float* before = span->recurrent_before + op.state_offset;
-        float* after = span->recurrent_after + op.state_offset;
-        for (int64_t i = 0; i < width; i += LANES) {
-            const int64_t count = width - i;
-            const auto input = [&](int64_t back) {
-                if (back > own) return load_some(before + (remembered + own - back) * width + i, count);
-                const Floats value = load_some(x.row(row - back) + i, count);
-                return input_gate.width ? value * load_some(input_gate.row(row - back) + i, count) : value;
-            };
-            Floats sum{};
-            for (int64_t tap = 0; tap <= remembered; tap++) {
-                const Floats signal = input(remembered - tap);
-                sum = fma(load_some(op.kernel + tap * width + i, count), signal, sum);
-                if (own == span->rows - 1 && tap) store_some(after + (tap - 1) * width + i, signal, count);
+    constexpr int64_t COLUMNS = 1024;  // at a time, so that one row makes several tasks
+    const int64_t pieces = divide_up(width, COLUMNS);
+    run.each_row(
+        out.rows * pieces, 2 * op.taps * std::min(width, COLUMNS), 4 * COLUMNS, [&](int64_t index, uint8_t* scratch) {
+            const int64_t row = index / pieces, first = index % pieces * COLUMNS,
+                          count = std::min(COLUMNS, width - first);
+            const Span* span = run.call.spans;
+            int64_t own = row;
+            for (; own >= span->rows; span++) own -= span->rows;
+            float* sums = reinterpret_cast<float*>(scratch);
+            std::fill_n(sums, round_up(count, LANES), 0.0f);
+            for (int64_t tap = 0, back = remembered; back >= 0; tap++, back--) {
+                const bool earlier = back > own;
+                const float* signal =
+                    earlier ? span->recurrent_before + op.state_offset + (tap + own) * width : x.row(row - back);
+                const float* gate = earlier || !input_gate.width ? nullptr : input_gate.row(row - back);
+                const float* weights = op.kernel + tap * width;
+                float* kept = own == span->rows - 1 && tap ? span->recurrent_after + op.state_offset + (tap - 1) * width
+                                                           : nullptr;
+                for (int64_t i = first, left = count; left > 0; i += LANES, left -= LANES) {
+                    const Floats value =
+                        gate ? load_some(signal + i, left) * load_some(gate + i, left) : load_some(signal + i, left);
+                    store(sums + i - first, fma(load_some(weights + i, left), value, load(sums + i - first)));
+                    if (kept) store_some(kept + i, value, left);
+                }
             }
-            sum = activate<ACTIVATION>(sum);
-            if (output_gate.width) sum *= load_some(output_gate.row(row) + i, count);
-            store_some(out.row(row) + i, sum, count);
-        }
-    });
+            const float* gate = output_gate.width ? output_gate.row(row) : nullptr;
+            float* to = out.row(row);
+            for (int64_t i = first, left = count; left > 0; i += LANES, left -= LANES) {
+                const Floats result = activate<ACTIVATION>(load(sums + i - first));
+                store_some(to + i, gate ? result * load_some(gate + i, left) : result, left);
+            }
+        });
 }
 
 // The delta rule treats each column of S apart, so S is kept in blocks of columns that stay in the first-level cache
@@ -127,19 +136,22 @@ class DeltaRule {
     INLINE Products sweep(const float* from, float* to, int width, const Update& update, const float* next) const {
         Products products{};
         for (int i = 0, size = op_.key_size; i < size; i++, from += width, to += width) {
+            // Read once: for all that the compiler knows, each store could change them.
+            const Floats key = WRITES ? splat(update.key[i]) : Floats{};
+            const Floats next_key = READS ? splat(next[i]) : Floats{}, query = READS ? splat(next[size + i]) : Floats{};
             UNROLL for (int v = 0; v < COUNT; v++) {
                 const int count = WHOLE ? LANES : width - v * LANES;
                 Floats state = load_some(from + v * LANES, count);
                 if constexpr (WRITES) {
-                    state = fma(splat(update.key[i]), update.delta[v], state * update.decay);
+                    state = fma(key, update.delta[v], state * update.decay);
                     store_some(to + v * LANES, state, count);
                 } else if (v * LANES % 16 == 0) {  // the first sweep, which comes from memory
                     __builtin_prefetch(from + v * LANES + 512);
                     __builtin_prefetch(to + v * LANES, 1, 2);
                 }
                 if constexpr (READS) {
-                    products.of_key[v] = fma(splat(next[i]), state, products.of_key[v]);
-                    products.of_query[v] = fma(splat(next[size + i]), state, products.of_query[v]);
+                    products.of_key[v] = fma(next_key, state, products.of_key[v]);
+                    products.of_query[v] = fma(query, state, products.of_query[v]);
                 }
             }
         }

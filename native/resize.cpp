@@ -31,7 +31,8 @@ void axis_weights(const Interpolate& op, int inputs, int outputs, int64_t output
     for (int source = 0; source < inputs; source++) weights[source] /= float(total);
 }
 
-constexpr int BUNDLE = 64;  // bytes filtered together
+constexpr int BUNDLE = 64;                   // bytes filtered together
+constexpr int64_t SHARED_SCRATCH = 1 << 20;  // every thread would keep it, so very long lines stay with the caller
 
 // Filters one bundle. Consecutive inputs are `stride` bytes apart.
 INLINE void filter_bundle(const uint8_t* first, int64_t stride, const int16_t* weights, int taps, int shift,
@@ -39,9 +40,12 @@ INLINE void filter_bundle(const uint8_t* first, int64_t stride, const int16_t* w
     Ints sums[BUNDLE / LANES];
     UNROLL for (Ints& sum : sums) sum = splat(1 << (shift - 1));
     for (int tap = 0; tap < taps; tap++, first += stride) {
-        const Ints weight = splat(int32_t(uint16_t(weights[tap])));
         UNROLL for (int v = 0; v < BUNDLE / LANES; v++) {
-            sums[v] = dot_words(sums[v], load_bytes(first + v * LANES), weight);
+#ifdef WORD_PRODUCTS
+            sums[v] = dot_words(sums[v], load_bytes(first + v * LANES), splat(int32_t(uint16_t(weights[tap]))));
+#else
+            sums[v] += load_bytes(first + v * LANES) * int32_t(weights[tap]);
+#endif
         }
     }
     UNROLL for (int v = 0; v < BUNDLE / LANES; v++) {
@@ -70,43 +74,51 @@ void interpolate(Run& run, const Interpolate& op) {
     });
 }
 
-Status visum_resample(const uint8_t* pixels, int32_t height, int32_t width, int32_t axis, const int32_t* starts,
-                      const int16_t* weights, int32_t outputs, int32_t taps, int32_t shift, uint8_t* out) {
-    return guarded([&] {
-        const int64_t row_bytes = 3 * int64_t(width);
-        if (axis == 0 && row_bytes >= BUNDLE) {
-            for (int64_t y = 0; y < outputs; y++) {
-                for (int64_t x = 0; x < row_bytes; x += BUNDLE) {
-                    const int64_t at = std::min(x, row_bytes - BUNDLE);  // the last bundle overlaps the one before
-                    filter_bundle(pixels + starts[y] * row_bytes + at, row_bytes, weights + y * taps, taps, shift,
-                                  out + y * row_bytes + at);
-                }
-            }
-            return DONE;
-        }
-        // Otherwise a few lines are interleaved, so that a bundle holds the same pixel of each.
-        constexpr int LINES = BUNDLE / 3;
-        const int64_t inputs = axis ? width : height, lines = axis ? height : width;
-        const int64_t pixel_step = axis ? 3 : row_bytes, line_step = axis ? row_bytes : 3;
-        const int64_t out_line_step = axis ? 3 * int64_t(outputs) : 3;
-        std::vector<uint8_t> bundles(size_t(inputs) * BUNDLE);
-        for (int64_t first = 0; first < lines; first += LINES) {
-            const int64_t count = std::min<int64_t>(LINES, lines - first);
-            for (int64_t i = 0; i < inputs; i++) {
-                for (int64_t line = 0; line < count; line++) {
-                    std::memcpy(&bundles[size_t(i * BUNDLE + 3 * line)],
-                                pixels + (first + line) * line_step + i * pixel_step, 3);
-                }
-            }
-            for (int64_t i = 0; i < outputs; i++) {
-                uint8_t filtered[BUNDLE];
-                filter_bundle(&bundles[size_t(starts[i]) * BUNDLE], BUNDLE, weights + i * taps, taps, shift, filtered);
-                for (int64_t line = 0; line < count; line++) {
-                    std::memcpy(out + (first + line) * out_line_step + i * pixel_step, filtered + 3 * line, 3);
-                }
+Status visum_resample(Engine* engine, const uint8_t* pixels, int32_t height, int32_t width, int32_t axis,
+                      const int32_t* starts, const int16_t* weights, int32_t outputs, int32_t taps, int32_t shift,
+                      uint8_t* out) {
+    constexpr int LINES = BUNDLE / 3;  // in a task
+    const int64_t row_bytes = 3 * int64_t(width);
+    const auto filter_rows = [&](int task, uint8_t*) {
+        for (int64_t y = int64_t(task) * LINES; y < std::min<int64_t>(outputs, (task + 1) * int64_t(LINES)); y++) {
+            for (int64_t x = 0; x < row_bytes; x += BUNDLE) {
+                const int64_t at = std::min(x, row_bytes - BUNDLE);  // the last bundle overlaps the one before
+                filter_bundle(pixels + starts[y] * row_bytes + at, row_bytes, weights + y * taps, taps, shift,
+                              out + y * row_bytes + at);
             }
         }
+    };
+    // Otherwise a few lines are interleaved, so that a bundle holds the same pixel of each.
+    const int64_t inputs = axis ? width : height, lines = axis ? height : width;
+    const int64_t pixel_step = axis ? 3 : row_bytes, line_step = axis ? row_bytes : 3;
+    const int64_t out_line_step = axis ? 3 * int64_t(outputs) : 3;
+    const auto filter_lines = [&](int task, uint8_t* bundles) {
+        const int64_t first = int64_t(task) * LINES, count = std::min<int64_t>(LINES, lines - first);
+        for (int64_t i = 0; i < inputs; i++) {
+            for (int64_t line = 0; line < count; line++) {
+                std::memcpy(bundles + i * BUNDLE + 3 * line, pixels + (first + line) * line_step + i * pixel_step, 3);
+            }
+        }
+        for (int64_t i = 0; i < outputs; i++) {
+            uint8_t filtered[BUNDLE];
+            filter_bundle(bundles + int64_t(starts[i]) * BUNDLE, BUNDLE, weights + i * taps, taps, shift, filtered);
+            for (int64_t line = 0; line < count; line++) {
+                std::memcpy(out + (first + line) * out_line_step + i * pixel_step, filtered + 3 * line, 3);
+            }
+        }
+    };
+    const auto run = [&](int64_t count, int64_t scratch_bytes, const auto& body) {
+        const int tasks = int(divide_up(count, LINES));
+        if (const std::unique_lock lock(engine->in_use, std::try_to_lock); lock && scratch_bytes <= SHARED_SCRATCH) {
+            return engine->share_all(tasks, scratch_bytes, body), DONE;
+        }
+        Memory scratch;
+        for (int task = 0; task < tasks; task++) body(task, scratch.reserve(scratch_bytes));
         return DONE;
+    };
+    return guarded([&] {
+        return axis == 0 && row_bytes >= BUNDLE ? run(outputs, 0, filter_rows)
+                                                : run(lines, inputs * BUNDLE, filter_lines);
     });
 }
 

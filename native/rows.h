@@ -65,17 +65,4 @@ inline float quantise_words(const float* from, int count, int levels, void* to) 
     return step + sum_of(poison) * 0;
 }
 
-// What Winograd's product in microkernels.h must take off for one operand: in every four int16, first times third plus
-// second times fourth. Sums wrap, harmlessly, since the final result fits.
-inline uint32_t winograd_term(const uint8_t* words, int count) {
-    if constexpr (!WINOGRAD) return 0;
-    using Quads = uint64_t __attribute__((vector_size(4 * LANES)));
-    Ints sums{};
-    for (int i = 0; i < count; i += 2 * LANES) {
-        const Ints lanes = Ints(load_some(reinterpret_cast<const float*>(words + 2 * i), (count - i) / 2));
-        sums = dot_words(sums, lanes, Ints(Quads(lanes) >> 32));
-    }
-    return sum_of(Bits(sums));
-}
-
 }  // namespace visum

@@ -2,18 +2,19 @@
 //
 //   fma, max, round_to_int      load_halves, store_halves     load_bytes, load_signed_bytes, load_words
 //   store_words, store_bytes    narrow lanes that fit         lookup: a 16-entry byte table
-//   dot_words                   adds the products of each lane's two int16
-//   dot_bytes<LARGEST>          adds the products of each lane's four weights (0 to LARGEST) and four int8.
-//                               LARGEST = 255 stands for full-range weights, stored as int8 plus BYTE_BIAS.
-//   narrow_steps(largest)       if not 0, dot_bytes sums in 16 bits, and needs widen_sums after this many steps
-//   byte_extent                 the magnitudes that must fit a byte when inputs are rounded
-//   WINOGRAD             whether 16-bit tiles trade half their multiplications for additions (see microkernels.h)
+//   dot_bytes                   adds, to each of some sums, the products of each lane's four weights and four int8.
+//                               Full-range weights are stored as int8 plus BYTE_BIAS.
+//   NARROW_SUMS, widen_sums     whether dot_bytes keeps two 16-bit sums in a lane, which wrap; their total
 //   TILE_VECTORS, BYTE_TILE_ROWS    the tile that fits the registers
+//
+// x86 also defines WORD_PRODUCTS and dot_words, which adds the products of each lane's two int16. Elsewhere those are
+// no quicker than float32's, so `fast` multiplies floats.
 #pragma once
 #include <algorithm>
 #include <bit>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #ifdef VISUM_NO_UNROLL  // sanitised builds: unrolled tiles would take minutes to compile
 #define INLINE inline
@@ -44,6 +45,7 @@ using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
 using Pairs = uint16_t __attribute__((vector_size(4 * LANES)));  // two 16-bit words a lane
+using Words = int16_t __attribute__((vector_size(4 * LANES)));
 
 template <class T = Floats>
 INLINE T load(const void* from) {
@@ -97,22 +99,35 @@ INLINE Ints lane_numbers() {
     return load<Ints>(numbers);
 }
 
-// Combines the lanes by halves.
+// Combines the lanes by halves, down to four.
 template <class Vector, class Combine>
-INLINE auto reduce(Vector value, Combine combine) {
+INLINE auto reduce_to_four(Vector value, Combine combine) {
     constexpr int count = sizeof(Vector) / 4;
     if constexpr (count == 16) {
-        return reduce(combine(__builtin_shufflevector(value, value, 0, 1, 2, 3, 4, 5, 6, 7),
-                              __builtin_shufflevector(value, value, 8, 9, 10, 11, 12, 13, 14, 15)),
-                      combine);
+        return reduce_to_four(combine(__builtin_shufflevector(value, value, 0, 1, 2, 3, 4, 5, 6, 7),
+                                      __builtin_shufflevector(value, value, 8, 9, 10, 11, 12, 13, 14, 15)),
+                              combine);
     } else if constexpr (count == 8) {
-        return reduce(combine(__builtin_shufflevector(value, value, 0, 1, 2, 3),
-                              __builtin_shufflevector(value, value, 4, 5, 6, 7)),
-                      combine);
+        return combine(__builtin_shufflevector(value, value, 0, 1, 2, 3),
+                       __builtin_shufflevector(value, value, 4, 5, 6, 7));
     } else {
-        value = combine(value, __builtin_shufflevector(value, value, 2, 3, 0, 1));
-        return combine(value, __builtin_shufflevector(value, value, 1, 0, 3, 2))[0];
+        return value;
     }
+}
+
+template <class Vector, class Combine>
+INLINE auto reduce(Vector value, Combine combine) {
+    auto four = reduce_to_four(value, combine);
+    four = combine(four, __builtin_shufflevector(four, four, 2, 3, 0, 1));
+    return combine(four, __builtin_shufflevector(four, four, 1, 0, 3, 2))[0];
+}
+
+// Exchanges lanes 0 and 1, 2 and 3, and so on.
+template <class Vector>
+INLINE Vector swap_neighbours(Vector value) {
+    return [&]<int... LANE>(std::integer_sequence<int, LANE...>) {
+        return __builtin_shufflevector(value, value, (LANE ^ 1)...);
+    }(std::make_integer_sequence<int, sizeof(Vector) / 4>{});
 }
 
 template <class Vector>
@@ -123,8 +138,5 @@ INLINE auto sum_of(Vector value) {
 INLINE float max_of(Floats value) {
     return reduce(value, [](auto a, auto b) { return a > b ? a : b; });
 }
-
-// Two int16 in each lane, `low` first in memory.
-INLINE Ints pair_words(Ints low, Ints high) { return Ints((Bits(low) & 0xffffu) | Bits(high) << 16); }
 
 }  // namespace visum

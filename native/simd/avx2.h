@@ -4,14 +4,7 @@
 
 namespace visum {
 
-constexpr int TILE_VECTORS = 2;
-#ifdef VISUM_VNNI
-constexpr int BYTE_TILE_ROWS = 6;
-constexpr bool WINOGRAD = false;
-#else
-constexpr int BYTE_TILE_ROWS = 4;
-constexpr bool WINOGRAD = true;
-#endif
+constexpr int TILE_VECTORS = 2, BYTE_TILE_ROWS = 6;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
@@ -36,7 +29,7 @@ INLINE Ints lookup(const uint8_t* table, Ints indexes) {
     return Ints(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(indexes)));
 }
 
-INLINE Floats swap_neighbours(Floats values) { return _mm256_permute_ps(values, 0xb1); }
+INLINE Ints load_bytes_as_words(const void* from) { return Ints(_mm256_cvtepi8_epi16(load<__m128i>(from))); }
 INLINE Ints word_pair_products(Ints a, Ints b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
 INLINE Ints byte_pair_products(Ints a, Ints b) { return Ints(_mm256_maddubs_epi16(__m256i(a), __m256i(b))); }
 

@@ -9,7 +9,6 @@
 namespace visum {
 
 constexpr int TILE_VECTORS = 2, BYTE_TILE_ROWS = 6;
-constexpr bool WINOGRAD = false;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
@@ -27,7 +26,7 @@ INLINE Ints lookup(const uint8_t* table, Ints indexes) {
     return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(indexes)));
 }
 
-INLINE Floats swap_neighbours(Floats values) { return _mm512_permute_ps(values, 0xb1); }
+INLINE Ints load_bytes_as_words(const void* from) { return Ints(_mm512_cvtepi8_epi16(load<__m256i>(from))); }
 INLINE Ints word_pair_products(Ints a, Ints b) { return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
 INLINE Ints byte_pair_products(Ints a, Ints b) { return Ints(_mm512_maddubs_epi16(__m512i(a), __m512i(b))); }
 

@@ -6,7 +6,7 @@ namespace visum {
 
 constexpr int TILE_VECTORS = 4, BYTE_TILE_ROWS = 4;
 constexpr int BYTE_BIAS = 0;
-constexpr bool WINOGRAD = false;
+constexpr bool NARROW_SUMS = false;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats max(Floats a, Floats b) { return vmaxq_f32(a, b); }
@@ -31,18 +31,11 @@ INLINE Ints lookup(const uint8_t* table, Ints indexes) {
     return Ints(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indexes)));
 }
 
-INLINE Ints dot_words(Ints sums, Ints a, Ints b) {
-    const int16x8_t x = int16x8_t(a), y = int16x8_t(b);
-    return Ints(Bits(sums) + Bits(vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y))));
+template <int COUNT>
+INLINE void dot_bytes(Ints (&sums)[COUNT], const Ints (&weights)[COUNT], Ints inputs) {
+    UNROLL for (int v = 0; v < COUNT; v++) sums[v] = vdotq_s32(sums[v], int8x16_t(weights[v]), int8x16_t(inputs));
 }
 
-template <int LARGEST>
-INLINE Ints dot_bytes(Ints sums, Ints weights, Ints inputs) {
-    return vdotq_s32(sums, int8x16_t(weights), int8x16_t(inputs));
-}
-
-INLINE Floats byte_extent(Floats values) { return abs(values); }
-constexpr int narrow_steps(int) { return 0; }
 INLINE Ints widen_sums(Ints sums) { return sums; }
 
 }  // namespace visum

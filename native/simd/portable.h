@@ -5,9 +5,7 @@ namespace visum {
 
 constexpr int TILE_VECTORS = 2, BYTE_TILE_ROWS = 4;
 constexpr int BYTE_BIAS = 0;
-constexpr bool WINOGRAD = false;
-
-using Words = int16_t __attribute__((vector_size(4 * LANES)));
+constexpr bool NARROW_SUMS = false;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
@@ -55,22 +53,17 @@ INLINE Ints lookup(const uint8_t* table, Ints indexes) {
     return load<Ints>(bytes);
 }
 
-INLINE Ints low_words(Ints pairs) { return Ints(Bits(pairs) << 16) >> 16; }
 INLINE Words low_bytes(Ints quads) { return Words(Bits(quads) << 8 & 0xff00ff00u) >> 8; }
-INLINE Ints widen_sums(Ints sums) { return low_words(sums) + (sums >> 16); }
 
-// The sums are unsigned so that they may wrap: a NaN rounds to any integer, and its scale spoils the result later.
-INLINE Ints dot_words(Ints sums, Ints a, Ints b) {
-    return Ints(Bits(sums) + Bits(low_words(a) * low_words(b)) + Bits((a >> 16) * (b >> 16)));
+template <int COUNT>
+INLINE void dot_bytes(Ints (&sums)[COUNT], const Ints (&weights)[COUNT], Ints inputs) {
+    UNROLL for (int v = 0; v < COUNT; v++) {
+        const Words even = low_bytes(weights[v]) * low_bytes(inputs);
+        const Bits pairs = Bits(Pairs(even) + Pairs((Words(weights[v]) >> 8) * (Words(inputs) >> 8)));
+        sums[v] += (Ints(pairs << 16) >> 16) + (Ints(pairs) >> 16);
+    }
 }
 
-template <int LARGEST>
-INLINE Ints dot_bytes(Ints sums, Ints weights, Ints inputs) {
-    const Words pairs = low_bytes(weights) * low_bytes(inputs) + (Words(weights) >> 8) * (Words(inputs) >> 8);
-    return sums + widen_sums(Ints(pairs));
-}
-
-INLINE Floats byte_extent(Floats values) { return abs(values); }
-constexpr int narrow_steps(int) { return 0; }
+INLINE Ints widen_sums(Ints sums) { return sums; }
 
 }  // namespace visum

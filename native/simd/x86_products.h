@@ -1,11 +1,15 @@
 // Integer products on x86, at either vector width.
 #pragma once
 
+#define WORD_PRODUCTS
+
 namespace visum {
 
 constexpr int BYTE_BIAS = 128;  // 8-bit products want unsigned weights
 
 #ifdef VISUM_VNNI
+
+constexpr bool NARROW_SUMS = false;
 
 // Written as assembly because, given the intrinsics, GCC copies every accumulator before and after each product.
 INLINE Ints dot_words(Ints sums, Ints a, Ints b) {
@@ -13,22 +17,26 @@ INLINE Ints dot_words(Ints sums, Ints a, Ints b) {
     return sums;
 }
 
-template <int LARGEST>
-INLINE Ints dot_bytes(Ints sums, Ints weights, Ints inputs) {
-    asm(VNNI_ENCODING "vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
-    return sums;
+template <int COUNT>
+INLINE void dot_bytes(Ints (&sums)[COUNT], const Ints (&weights)[COUNT], Ints inputs) {
+    UNROLL for (int v = 0; v < COUNT; v++) {
+        Ints sum = sums[v];
+        asm(VNNI_ENCODING "vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights[v]), "v"(inputs));
+        sums[v] = sum;
+    }
 }
 
-INLINE Floats byte_extent(Floats values) { return abs(values); }
-constexpr int narrow_steps(int) { return 0; }
 INLINE Ints widen_sums(Ints sums) { return sums; }
 
 #else
 
-// Stops the compiler from regrouping a tile's integer additions, which would spill its registers.
-INLINE Ints in_order(Ints sums) {
-    asm volatile("" : "+v"(sums));
-    return sums;
+// Widening each product would double the multiplications. ByteGroup's rounding keeps the narrow sums in range.
+constexpr bool NARROW_SUMS = true;
+
+// Stops the compiler from regrouping a tile's integer operations, which would spill its registers.
+INLINE Ints in_order(Ints value) {
+    asm volatile("" : "+v"(value));
+    return value;
 }
 
 // These sums live across a loop, where GCC would copy each of them at every step.
@@ -37,20 +45,18 @@ INLINE Ints dot_words(Ints sums, Ints a, Ints b) {
     return sums;
 }
 
-INLINE Ints widen_sums(Ints sums) { return word_pair_products(sums, splat(0x00010001)); }
-
-// vpmaddubsw saturates the sum of two neighbouring products at 16 bits. Inputs are therefore scaled so that the sum of
-// two neighbours fits a byte too, which is at most 128 after rounding, and 128 * 255 is safe.
-INLINE Floats byte_extent(Floats values) { return max(abs(values), abs(values + swap_neighbours(values))); }
-
-constexpr int narrow_steps(int largest) { return largest > 127 ? 0 : int(std::bit_floor(32767u / (128u * largest))); }
-
-template <int LARGEST>
-INLINE Ints dot_bytes(Ints sums, Ints weights, Ints inputs) {
-    const Ints pairs = byte_pair_products(weights, inputs);
-    if constexpr (narrow_steps(LARGEST) > 0) return in_order(Ints(Pairs(sums) + Pairs(pairs)));
-    return in_order(sums + widen_sums(pairs));
+// Two products and then two additions: taken in turns, they share Zen's ports less well.
+template <int COUNT>
+INLINE void dot_bytes(Ints (&sums)[COUNT], const Ints (&weights)[COUNT], Ints inputs) {
+    UNROLL for (int v = 0; v < COUNT; v += 2) {
+        const Ints first = in_order(byte_pair_products(weights[v], inputs));
+        const Ints second = in_order(byte_pair_products(weights[v + 1], inputs));
+        sums[v] = in_order(Ints(Pairs(sums[v]) + Pairs(first)));
+        sums[v + 1] = in_order(Ints(Pairs(sums[v + 1]) + Pairs(second)));
+    }
 }
+
+INLINE Ints widen_sums(Ints sums) { return word_pair_products(sums, splat(0x00010001)); }
 
 #endif
 

@@ -26,7 +26,9 @@ class Rounding:
 
     floats: float = 0  # float weights, their inputs, and the operands of Attention
     quantised_inputs: float = 0  # inputs of quantised weights
-    paired_inputs: bool = False  # the sum of two neighbouring inputs must fit 8 bits too, so a step can be twice as big
+    narrow_sums: bool = (
+        False  # sums of inputs are bounded too: a step can be twice as big, or four times if all are large
+    )
     cache: float = 0  # cached keys and values
     quantised_weights: float = 0  # for a back end that expands them to fewer bits than float32
 

@@ -82,10 +82,10 @@ def product_error(x, weight, rounding, inputs):
     if weight.type.block == 1:
         rounded = rounding.floats * (from_x + from_w)
     else:
-        of_inputs = rounding.quantised_inputs * (2 if rounding.paired_inputs else 1)
+        of_inputs = rounding.quantised_inputs * (1 + rounding.narrow_sums)
         rounded = (not lossless) * of_inputs * from_x + rounding.quantised_weights * (from_x + from_w)
-        if inputs == "signs" and rounding.paired_inputs:  # every 63.5 rounds the same way
-            rounded = rounded + of_inputs * np.abs(w).sum(axis=1) / SIX_SIGMA
+        if inputs == "signs" and rounding.narrow_sums:  # every input rounds the same way
+            rounded = rounded + 2 * of_inputs * np.abs(w).sum(axis=1) / SIX_SIGMA
     return ULP * (8 + additions) * np.abs(x).sum(axis=1, keepdims=True) * w_peak + SIX_SIGMA * rounded
 
 
@@ -103,10 +103,11 @@ def linear_error(op, x, rounding, inputs):
 
 
 def linear_inputs(rng, kind, rows, width):
-    if kind == "signs":  # with extreme weights, the first two rows make every integer sum as large as it can be
-        return np.vstack([np.ones((1, width)), -np.ones((1, width)), rng.choice([-1, 1], (rows - 2, width))])
-    if kind == "levels":  # every 32 inputs fit 8 bits without loss, and so does each sum of two neighbours
-        levels = rng.integers(0, 128, (rows, width // 32, 32))
+    if kind == "signs":  # with extreme weights, the first and last rows make every integer sum as large as it can be
+        ones = np.outer([1, -1], np.ones(width))
+        return np.vstack([ones, rng.choice([-1, 1], (rows - 4, width)), ones])
+    if kind == "levels":  # every 32 inputs fit 8 bits without loss, and so do the sums that ByteGroup bounds
+        levels = rng.integers(0, 18, (rows, width // 32, 32))
         np.put_along_axis(levels, rng.integers(0, 32, (rows, width // 32, 1)), 127, axis=2)
         levels *= np.resize([1, -1], 32) * rng.choice([-1, 1], (rows, width // 32, 16)).repeat(2, axis=2)
         return (levels * 2.0 ** rng.integers(-8, -5, (rows, width // 32, 1))).reshape(rows, width)
@@ -162,9 +163,9 @@ for _name, _type in TYPES.items():
     _width = {1: 301, 32: 288, 256: 512}[_type.block]
     _add(f"linear-{_name}-heights", linear_case, [_name], [37], _width, range(1, 14))
     _add(f"linear-{_name}-one-block", linear_case, [_name], [1], _type.block, [1, 3])
-    _add(f"linear-{_name}-extreme", linear_case, [_name], [35], 512, [1, 1, 2, 6], inputs="signs")
+    _add(f"linear-{_name}-extreme", linear_case, [_name], [35], 512, [1, 1, 2, 6, 11], inputs="signs")
     if _type.block > 1:
-        _add(f"linear-{_name}-lossless", linear_case, [_name], [67], 768, [1, 2, 7], inputs="levels")
+        _add(f"linear-{_name}-lossless", linear_case, [_name], [67], 768, [1, 2, 7, 10], inputs="levels")
 for _name in ("F16", "Q8_0", "Q4_K"):
     _add(f"linear-{_name}-uneven", linear_case, [_name], [33], 256, [8], inputs="uneven")
     _add(f"linear-{_name}-wide", linear_case, [_name], [1003], 256, [1, 3], bias=True)
@@ -294,9 +295,9 @@ def attention_case(rng, heads, size, *calls, rotary=0, pairing="halves", sharpne
     return Case(program, steps, lambda rounding: attention_error(rounding.floats, sharpness))
 
 
-for _size in (1, 7, 24, 33, 64, 72, 256):
+for _size in (1, 7, 24, 33, 64, 72, 257):
     _add(f"attention-head-{_size}", attention_case, 2, _size, [35])
-_add("attention-lengths", attention_case, 1, 24, [1], [2], [5], [125], [126], [127], [253])
+_add("attention-lengths", attention_case, 1, 24, [1], [2], [5], [127], [128], [129], [257])
 for _pairing in ("halves", "adjacent"):
     _add(f"attention-{_pairing}-6", attention_case, 3, 6, [33, 4], rotary=6, pairing=_pairing)
     _add(f"attention-{_pairing}-72", attention_case, 3, 72, [33, 4], rotary=72, pairing=_pairing)
@@ -305,7 +306,7 @@ _add("attention-segments", attention_case, 3, 8, [3, 130, 1, 64], [31], [127, 12
 _add("attention-many-segments", attention_case, 2, 8, [16, 16, 16, 8, 1, 1, 4, 33, 2] * 5)
 _add("attention-many-heads", attention_case, 16, 4, [140])
 _add("attention-large-scores", attention_case, 2, 24, [140], sharpness=40)
-_add("attention-extreme", attention_case, 2, 256, [127], flat=True)
+_add("attention-extreme", attention_case, 2, 256, [128], flat=True)
 
 
 def cached_case(rng, layers, script, *, rotary=None, pairing="halves", norm=None, sharpness=1.0):
@@ -369,6 +370,7 @@ _add("cached-sliding", cached_case, [(2, 1, 8, 8, window) for window in (1, 33, 
 _add("cached-mixed-slots", cached_case, _MIXED, _FORKS)
 _add("cached-growth", cached_case, [(2, 1, 8, 8, 5)], [[("a", 28)], *[[("a", 1)]] * 42])
 _add("cached-long", cached_case, [(6, 2, 8, 8)], [[("a", 603)], [("a", 1)]])
+_add("cached-long-drafts", cached_case, [(2, 1, 8, 8, 130)], [[("a", 255)], [("a", 8, 6, True)], [("a", 2)]])
 _add("cached-large-scores", cached_case, [(2, 1, 24, 24)], _CHUNKS, rotary=0, sharpness=40)
 
 
@@ -394,6 +396,7 @@ for _width, _taps in ((1, 3), (19, 2), (64, 5), (601, 3)):
         [(_width, _taps)],
         [[("a", 1)], [("a", 1)], *_CHUNKS[:2], _CHUNKS[5]],
     )
+_add("conv-several-pieces", conv_case, [(2051, 3)], _CHUNKS[3:6])
 _add("conv-plain", conv_case, [(37, 4)], _SPANS, gated=False)
 _add("conv-spans", conv_case, [(21, 3), (5, 2), (40, 4)], _SPANS, activation="silu")
 _add("conv-forks", conv_case, [(21, 2), (7, 4)], _FORKS)
@@ -464,7 +467,7 @@ def experts_case(rng, types, count, chosen, width, hidden, rows=(1, 3, 40), **op
 
     def tolerance(rounding):  # two products in a row; a row's peak is about three times its typical value
         quantised = any(TYPES[name].block > 1 for name in types)
-        operand = max(rounding.floats, quantised * rounding.quantised_inputs * (1 + rounding.paired_inputs))
+        operand = max(rounding.floats, quantised * rounding.quantised_inputs * (1 + rounding.narrow_sums))
         return math.sqrt(2) * 3 * SIX_SIGMA * (operand + 8 * ULP)
 
     return Case(program, record.steps([[("a", each)] for each in rows]), tolerance)

@@ -2,6 +2,7 @@
 // a missing ordering in the pool is a reported race.
 #include <cstdio>
 #include <cstdlib>
+#include <numeric>
 #include <random>
 
 #include "pool.h"
@@ -34,15 +35,22 @@ void run_job(Pool& pool, std::mt19937& random, std::vector<int>& runs_on_thread)
     const int count = int(random() % 40);
     std::vector<int> runs(size_t(count), 0);
     const Job job{runs, runs_on_thread, random() % 8 == 0};
-    for (int first = 0; first < count;) {
+    Pool::Backlog backlog;
+    pool.deal(count, backlog);
+    for (int before = count; before;) {
         const Clock::time_point deadlines[] = {Clock::time_point::max(), Clock::time_point::min(),
                                                Clock::now() + std::chrono::microseconds(random() % 100)};
-        const int next = pool.run(count_run, &job, first, count, deadlines[random() % 3]);
-        require(first < next && next <= count, "every run gets on");
-        for (int task = 0; task < count; task++) {
-            require(runs[size_t(task)] == (task < next), "the tasks before the returned one, and no others, ran once");
+        const int left = pool.run(count_run, &job, backlog, deadlines[random() % 3]);
+        require(left < before, "every run gets on");
+        std::vector<int> waiting(size_t(count), 0);
+        for (const Pool::Range& range : backlog) {
+            for (uint32_t task = range.next; task < range.end; task++) waiting.at(task)++;
         }
-        first = next;
+        require(std::accumulate(waiting.begin(), waiting.end(), 0) == left, "the backlog holds what is left");
+        for (size_t task = 0; task < size_t(count); task++) {
+            require(runs[task] + waiting[task] == 1, "each task has run once or waits");
+        }
+        before = left;
     }
 }
 

@@ -21,6 +21,7 @@ NEEDS = {  # as Linux names the features
     "avx512bw": "avx2 fma f16c avx512f avx512bw avx512dq avx512vl",
     "avx512": "avx2 fma f16c avx512f avx512bw avx512dq avx512vl avx512_vnni",
     "neon": "asimddp",
+    "i8mm": "asimddp i8mm",
 }
 
 
@@ -111,6 +112,7 @@ def claims():
         yield f"{name} == {getattr(abi, name)}"
     for name in ("ADD", "MULTIPLY", "SCALE", "CLAMP", "ACTIVATE"):
         yield f"Elementwise::{name} == {getattr(abi, name)}"
+    yield f"Phase::MOST == {abi.MOST_PHASES}"
     yield f"Linear::MOST_MATRICES == {abi.MOST_MATRICES}"
     for number, kind in enumerate(abi.KINDS):
         yield f"Op::{re.sub('(?<=.)(?=[A-Z])', '_', kind.__name__).upper()} == {number}"

@@ -95,6 +95,17 @@ def test_a_bad_head_spoils_its_sequence_alone(column, isa, precision):
 
 
 @every_build
+@pytest.mark.parametrize("column", [48 + 3, 64 + 3], ids=["key", "value"])
+def test_a_bad_head_shows_when_the_keys_are_split(column, isa, precision):
+    original = case("cached-long")
+    for poison, row in zip(POISONS, (0, 127, 300, 602), strict=True):
+        prompt = with_entry(original, 0, "qkv0", (row, column), poison).steps[0]
+        result = run_case(backend(isa, precision), replace(original, steps=[prompt, original.steps[1]]))
+        assert not np.isfinite(result[-1, :24]).all()
+        assert np.isfinite(result[-1, 24:]).all()
+
+
+@every_build
 def test_a_bad_row_spoils_only_itself_among_experts(isa, precision):
     for poison in POISONS:
         result = run_case(backend(isa, precision), with_entry(case("experts-floats"), -1, "x", (2, 9), poison))
@@ -111,9 +122,9 @@ def test_positions_that_were_not_kept_are_never_read(isa, precision):
 
 
 @every_build
-def test_values_past_float16_stay_finite_in_the_cache(isa, precision):
+def test_values_past_float16_are_kept_in_the_cache(isa, precision):
     result = run_case(backend(isa, precision), with_entry(case("cached-head-8"), 0, "qkv0", (0, -2), -1e6))
-    assert result[0, 7] == {"exact": -1e6, "fast": -65504}[precision]
+    assert result[0, 7] == pytest.approx(-1e6, rel=1e-3)
 
 
 @every_build

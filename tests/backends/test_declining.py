@@ -69,9 +69,9 @@ def test_an_invented_weight_type_is_declined(backend):
 @pytest.mark.parametrize("name", ["cpu", "auto"])
 def test_sinking_to_numpy_warns_of_what_is_lacking(name):
     record = Recorder(np.random.default_rng(0))
-    x, segments = record.input("x", "rows", 257), record.input("segments", "segments", 1, integer=True)
-    program = record.output(record.Attention(x, x, x, segments, 1, 1.0))
-    with pytest.warns(UserWarning, match=r"cpu/\w+ lacks unmasked attention with head size 257\. .* NumPy"):
+    x = record.input("x", "rows", 32)
+    program = record.output(record.experts(x, record.route(x, 2, 1), 2, 32, ("F16", "Q8_0", "F16")))
+    with pytest.warns(UserWarning, match=r"cpu/\w+ lacks experts of which only one .* quantised\. .* NumPy"):
         assert open_backends(name, "fast", 1, "cpu").choose(program).name == "numpy"
 
 

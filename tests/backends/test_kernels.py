@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from backends.harness import run_case
+from backends.harness import Rounding, run_case
 from backends.native import backend, every_instruction_set, rounding_of
-from backends.op_cases import CASES, assert_close, case, is_float32
+from backends.op_cases import CASES, assert_close, case, expected, is_float32
 
 from visum.backends.numpy import NumpyBackend
 from visum.ops.backend import Taps
@@ -27,6 +27,14 @@ def test_op(name, isa, precision):
 
 
 @every_instruction_set
+@pytest.mark.parametrize("name", ["head-2", "head-72", "latent", "groups-9-3", "drafts", "mixed-slots"])
+def test_an_8_bit_cache(name, isa):
+    result = run_case(backend(isa, "fast", byte_cache=True), case(name := f"cached-{name}"))
+    assert_close(result, name, Rounding(cache=0.5 / 127))
+    assert np.sqrt(np.mean((result - expected(name)) ** 2)) < 0.01
+
+
+@every_instruction_set
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("size", [(1, 1), (5, 21), (21, 22), (43, 64), (22, 7)], ids=str)
 def test_resampling_is_bit_exact(size, axis, isa):
@@ -36,5 +44,5 @@ def test_resampling_is_bit_exact(size, axis, isa):
     starts = np.linspace(0, size[axis] - count, 29).astype(np.int32)
     weights = rng.integers(-20000, 32768, (29, count), np.int16)  # sums pass both 0 and 255
     taps = Taps(starts, weights, 14)
-    expected = NumpyBackend().resample(pixels, taps, axis)
-    np.testing.assert_array_equal(backend(isa, "fast").resample(pixels, taps, axis), expected, strict=True)
+    reference = NumpyBackend().resample(pixels, taps, axis)
+    np.testing.assert_array_equal(backend(isa, "fast").resample(pixels, taps, axis), reference, strict=True)

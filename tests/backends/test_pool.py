@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -105,6 +106,19 @@ def test_usable_cpus_follow_the_quota(groups, files, expected, tmp_path, monkeyp
         (tmp_path / name).write_text(text)
     if (mount := tmp_path / "sys/fs/cgroup/cpu,cpuacct").exists():
         mount.with_name("cpu").symlink_to(mount.name)
+    assert usable_cpus(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("allowed", "expected"), [(range(10), 5), ([0, 1], 1), ([0, 2], 2), ([0, 4, 7], 2), ([7, 8, 9], 3)], ids=str
+)
+def test_usable_cpus_are_whole_cores_that_are_not_very_slow(allowed, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "linux")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed), raising=False)
+    for cpu in range(10):  # two large cores with two threads each, three middling ones, and three small ones
+        (folder := tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology").mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(f"{cpu & 2}-{cpu | 1}\n" if cpu < 4 else f"{cpu}\n")
+        folder.with_name("cpu_capacity").write_text(f"{1024 if cpu < 4 else 600 if cpu < 7 else 300}\n")
     assert usable_cpus(tmp_path) == expected
 
 

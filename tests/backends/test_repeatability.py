@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from backends.harness import Step, run_case
-from backends.native import backend, every_build, outer_builds
+from backends.native import backend, every_build, every_instruction_set, outer_builds
 from backends.op_cases import CASES, case
 
 from visum.backends.cpu import executable
@@ -17,7 +17,15 @@ from visum.ops.backend import complete
 SHARED_OUT = [
     *("linear-many-rows", "linear-many-rows-quantised", "linear-mixed-wide", "linear-mixed-gated-wide"),
     *("linear-F16-wide", "norm-layer-1153", "attention-segments", "attention-many-heads", "attention-many-segments"),
-    *("cached-long", "cached-sliding", "cached-mixed-slots", "cached-drafts", "conv-601-wide-3-taps", "embed-Q6_K"),
+    *(
+        "cached-long",
+        "cached-long-drafts",
+        "cached-sliding",
+        "cached-mixed-slots",
+        "cached-drafts",
+        "conv-601-wide-3-taps",
+        "embed-Q6_K",
+    ),
     *("experts-many", "heads-Q8_0", "route-softmax-adjusted", "delta-long"),
     *("gather-unshuffle", "interpolate-bicubic", "argmax-20011", "arithmetic-many-rows", "decoder-F16", "decoder-Q8_0"),
 ]
@@ -141,6 +149,14 @@ def test_a_sequence_alone_or_in_company_and_in_any_chunks(name, sizes, sequences
     chunks = list(regrouped(step, sizes, sequences))
     results = (run_case(backend(isa, precision), replace(case(name), steps=steps)) for steps in (chunks, [step]))
     assert_same_bits(*results)
+
+
+@every_instruction_set
+def test_an_8_bit_cache_in_any_chunks_and_on_any_threads(isa):
+    step = case("cached-long").steps[0]
+    whole = run_case(backend(isa, "fast", 1, True), replace(case("cached-long"), steps=[step]))
+    chunks = list(regrouped(step, [255, 1, 1, 250, 7, 1, 87, 1], "a" * 8))
+    assert_same_bits(run_case(backend(isa, "fast", 2, True), replace(case("cached-long"), steps=chunks)), whole)
 
 
 @outer_builds

@@ -9,9 +9,13 @@ import tiny
 from PIL import Image
 
 import visum
+from visum.api.model import runners
 from visum.bench import stages
-from visum.bench.work import Cost
+from visum.bench.projection import project
+from visum.bench.work import Cost, Profile
 from visum.cli import main
+from visum.ops.backend import complete
+from visum.ops.span import Span
 
 # Tower: 2 blocks, width 32, MLP 40, views of 64 patches of 8x8x3, merged 2x2.
 # Decoder: 2 blocks, width 64, MLP 96, 4 heads and 2 KV heads of 16, 384 tokens.
@@ -95,11 +99,36 @@ def test_the_slower_of_arithmetic_and_memory_is_the_bound(read, rates):
     assert cost.rates({"float32": 100e9, "int8": 400e9, "memory": 10e9}) == pytest.approx({"ms": 2000} | rates)
 
 
+def test_the_projection_is_amdahls_law_with_whole_tasks():
+    """On two threads: 1 s outside any phase, 1 s in a lone task, 16 tasks of 1 s, and 3 tasks of 2 s."""
+    assert project([(1, 1), (8, 16), (4, 3)], 14, 2) == {
+        "tasks": 19,
+        "barriers": 2,
+        "serial_share": 2 / 24,
+        "speed_up": {"8": 24 / 6, "16": 24 / 5, "64": 24 / 5},
+    }
+
+
+def test_decoding_splits_the_keys_for_many_threads(measured):
+    """At 256 positions, each of 2 blocks has 2 KV heads of 3 chunks. One thread would make one task of each head."""
+    model, counts = measured[0], {}
+    decoder = runners(model)[1]
+    state = decoder.new_state()
+    complete(decoder.step([Span(state, [1] * 256)]))
+    for threads in (0, 64):
+        decoder.executable.profiler = profile = Profile(decoder.executable, threads)
+        complete(decoder.step([Span(state, [1], wanted=0)]))
+        counts[threads] = [tasks for _, tasks in profile.phases]
+    decoder.executable.profiler = None
+    assert counts[64].count(6) == counts[0].count(6) + 2 and len(counts[64]) == len(counts[0]) + 2
+
+
 def test_the_table_has_the_stages_and_the_ops(picture, capsys):
     assert bench("--image", picture, "--profile", "--backend", "cpu") == 0
     lines = capsys.readouterr().out.splitlines()
     stage_rows = [line.split()[0] for line in lines[2:] if line.startswith(" ") and line[1] != " "]
-    assert stage_rows == ["load", "preprocess", "encode", "prefill", "decode"]
+    assert stage_rows == ["load", "preprocess", "encode", "prefill", "decode", "Stage", "encode", "prefill", "decode"]
+    assert any(line.startswith("A projection, not a measurement") for line in lines)
     assert sum("Linear F32 64 to 384" in line for line in lines) == 2
 
 

@@ -56,7 +56,7 @@ def both_types(folder):
 def test_the_count_is_what_the_native_back_end_sets_aside(monkeypatch, precision, outtype):
     model, sizes, aligned = tiny.gguf_pair(NAME, outtype)[0], [], packing.aligned
     monkeypatch.setattr(packing, "aligned", lambda size: sizes.append(size) or aligned(size))
-    visum.load(model, precision=precision, backend="cpu", threads=1)
+    visum.load(model, precision=precision, backend="cpu", threads=1).ask("?", tiny.picture(9, 9), max_tokens=1)
     assert need(model, precision) == sum(sizes)
 
 

@@ -8,6 +8,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from functools import partial
+from typing import Literal
 
 from visum.adapters.changes import Adapter
 from visum.adapters.sources import Lora, open_adapters
@@ -17,6 +18,7 @@ from visum.api.model import Model
 from visum.api.sources import open_model, preset_of, warn_of_unknown_keys
 from visum.architectures.recording import Recording
 from visum.backends import open_backends
+from visum.checkpoint.fingerprint import stamp_of
 from visum.checkpoint.folder import Checkpoint
 from visum.checkpoint.settings import Settings
 from visum.engine.decoder_runner import DecoderRunner
@@ -42,6 +44,7 @@ def load(
     backend: str = "auto",
     device: str | None = None,
     precision: Precision = "fast",
+    kv_cache: Literal["int8"] | None = None,
     threads: int | None = None,
     context: int | None = None,
     chat_template: str | None = None,
@@ -58,6 +61,7 @@ def load(
 
     `lora` is an adapter (a PEFT folder, its hub name or a GGUF file), a list of them, or a dict that gives each one's
     scale. `quantize` is a type such as "q4_k_m" for a checkpoint's text model; the result is kept for the next time.
+    `kv_cache="int8"` halves the memory that a long context takes and reads, at a small cost in accuracy.
     """
     if precision not in ("exact", "fast"):
         raise RequestError(f"precision must be exact or fast, not {precision!r}.")
@@ -68,7 +72,7 @@ def load(
     mix = None if quantize is None else mix_name(quantize)
 
     started = time.perf_counter()
-    backends = open_backends(backend, precision, threads, device)
+    backends = open_backends(backend, precision, threads, device, kv_cache)
     memory = MemoryCheck(model, backends)
     adapters = open_adapters(lora, progress, refresh)
     check = partial(check_fit, memory, adapters, mix)
@@ -96,6 +100,9 @@ def load(
     warn_of_unknown_keys(family)
     if family.licence:
         warnings.warn(family.licence[1], stacklevel=2)
+    stamp = repr((stamp_of(source.weight_paths()), [adapter.identity() for adapter in adapters], mix))
+    for program in recording.stages.values():
+        program.weights_stamp = stamp
     # Packing runs in native code, without the GIL, so the tokenizer is built meanwhile.
     reader = threading.Thread(target=_read_text_parts, args=(family,), daemon=True)
     reader.start()

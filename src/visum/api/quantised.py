@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import hashlib
-import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from filelock import FileLock
 
 from visum.adapters.changes import Adapter
 from visum.api.convert import stored_types, tensors_of
+from visum.backends.cpu.packed_cache import cache_home
 from visum.checkpoint.fingerprint import digest_of
 from visum.checkpoint.folder import CONFIG, Checkpoint
 from visum.checkpoint.gguf_file import GgufFile
@@ -26,7 +26,7 @@ _RECIPE = 1  # raised whenever the same files would give other weights, so that 
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "visum", "quantised")  # noqa: PTH111
+    return cache_home() / "quantised"
 
 
 def _checkpoint_of(family: Family) -> Checkpoint:
@@ -83,7 +83,7 @@ def quantise(family: Family, mix: str, adapters: Sequence[Adapter], threads: int
 
 def _key(checkpoint: Checkpoint, adapters: Sequence[Adapter]) -> str:
     """A digest samples a large file, so the time of its last change counts too."""
-    weights = [checkpoint.folder / name for name in checkpoint.weight_files()]
+    weights = checkpoint.weight_paths()
     times = [path.stat().st_mtime_ns for path in weights]
     parts = _RECIPE, digest_of([checkpoint.folder / CONFIG, *weights]), times, [a.identity() for a in adapters]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]

@@ -37,7 +37,9 @@ class Backends:
         raise BackendError(f"no back end can run this model: {'; '.join(reasons)}.")
 
 
-def open_backends(name: str, precision: Precision, threads: int | None, device: str | None) -> Backends:
+def open_backends(
+    name: str, precision: Precision, threads: int | None, device: str | None, kv_cache: str | None = None
+) -> Backends:
     from visum.backends.numpy import NumpyBackend
 
     if name not in BACKEND_NAMES:
@@ -46,13 +48,20 @@ def open_backends(name: str, precision: Precision, threads: int | None, device: 
         device = _device_name(device)
     if device not in (None, "cpu") and name in ("cpu", "numpy"):
         raise BackendError(f"the {name} back end cannot run on device {device!r}. Use the torch back end.")
+    if kv_cache not in (None, "int8"):
+        raise BackendError(f"kv_cache must be 'int8' or None, not {kv_cache!r}.")
+    if kv_cache and (precision == "exact" or name in ("numpy", "torch") or device not in (None, "cpu")):
+        raise BackendError("the int8 KV cache is for the cpu back end in fast precision. Leave out one of the options.")
     if name == "numpy":
         return Backends([NumpyBackend()])
 
     from visum.backends.cpu import CpuBackend
     from visum.backends.gpu_probe import gpu_likely
 
-    chain: list[Backend] = [CpuBackend(precision, threads), NumpyBackend()]
+    chain: list[Backend] = [CpuBackend(precision, threads, byte_cache=bool(kv_cache))]
+    if kv_cache:
+        return Backends(chain)
+    chain.append(NumpyBackend())
     required = name == "torch" or device not in (None, "cpu")
     if required and importlib.util.find_spec("torch") is None:
         raise BackendError("the torch back end needs PyTorch. Install visum with its gpu extra: pip install '.[gpu]'")

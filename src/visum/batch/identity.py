@@ -1,7 +1,6 @@
 """What decides a job's answers. Results files record it, so what it gives for a released job must not change."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from visum.adapters.sources import open_adapters
@@ -10,7 +9,6 @@ from visum.backends.gpu_probe import gpu_likely
 from visum.batch.job import PageJob
 from visum.checkpoint.fingerprint import digest_of
 from visum.checkpoint.folder import Checkpoint
-from visum.checkpoint.gguf_file import part_names
 from visum.checkpoint.ollama import OllamaPair
 from visum.checkpoint.ollama_preset import Preset
 from visum.checkpoint.sources import GgufPair
@@ -40,6 +38,7 @@ def job_settings(job: PageJob, source: Checkpoint | GgufPair, load: Mapping[str,
         "lora": adapter_digests(load),
         "quantize": load.get("quantize") and mix_name(load["quantize"]),
         "precision": load["precision"],
+        "kv_cache": load.get("kv_cache"),
         "context": load.get("context"),
         "chat_template": load.get("chat_template"),
         "backend": _backend(load) if load["precision"] == "fast" else None,
@@ -63,19 +62,12 @@ def _backend(load: Mapping[str, Any]) -> str:
     backend, device = load.get("backend", "auto"), load.get("device")
     if backend != "auto":
         return str(backend)
-    if device is None and gpu_likely():
+    if device is None and not load.get("kv_cache") and gpu_likely():
         return open_backends(backend, "fast", 1, None).chain[0].name.partition("/")[0]
     return "cpu" if device in (None, "cpu") else "torch"
 
 
 def fingerprint(source: Checkpoint | GgufPair) -> str:
     """A digest of the model's content, whatever its files are called. It reads at most 24 MiB of each."""
-    if isinstance(source, Checkpoint):
-        paths = [source.folder / name for name in (*_CHECKPOINT_FILES, *source.weight_files())]
-    else:
-        paths = [path for file in (source.text, source.mmproj) for path in _parts(file.path)]
-    return digest_of(paths)
-
-
-def _parts(path: Path) -> list[Path]:
-    return [path.with_name(name) for name in part_names(path.name)]
+    settings = [source.folder / name for name in _CHECKPOINT_FILES] if isinstance(source, Checkpoint) else []
+    return digest_of([*settings, *source.weight_paths()])

@@ -54,7 +54,16 @@ def own_peak_mb() -> float | None:
 
 
 def cpu_name() -> str:
+    return _cpu_fact("model name") or platform.processor() or platform.machine()
+
+
+def unused_matrix_units() -> list[str]:
+    """Those that no kernel uses, so that no measured ceiling includes them."""
+    features = (_cpu_fact("flags") or _cpu_fact("Features")).split()
+    return [unit for feature, unit in (("amx_int8", "AMX"), ("sme", "SME")) if feature in features]
+
+
+def _cpu_fact(name: str) -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return names[0] if names else platform.processor() or platform.machine()
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith(name)), "")

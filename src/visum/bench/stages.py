@@ -7,7 +7,9 @@ from typing import Any
 
 from visum.api.model import Model, runners
 from visum.backends.cpu import abi
+from visum.backends.cpu.engine import Engine
 from visum.backends.cpu.executable import CpuExecutable
+from visum.bench.projection import CORES, project
 from visum.bench.work import Profile
 from visum.engine.box_decoding import with_block
 from visum.engine.decoder_runner import DecoderRunner
@@ -24,7 +26,7 @@ _DEPTH = 256
 
 
 def measure(model: Model, picture: Bytes, rounds: int, image_max_tokens: int | None) -> dict[str, Any]:
-    """Each stage's best time. On the native back end a further round, which is not timed, gives the profile."""
+    """Each stage's best time. On the native back end two further rounds give the profile and the projection."""
 
     def first_token() -> Any:
         return model.ask(QUESTION, picture, max_tokens=1, temperature=0, image_max_tokens=image_max_tokens)
@@ -52,13 +54,22 @@ def measure(model: Model, picture: Bytes, rounds: int, image_max_tokens: int | N
     }
     encoder, decoder = (runner.executable for runner in runners(model))
     if isinstance(encoder, CpuExecutable) and isinstance(decoder, CpuExecutable):
-        with _profiled(encoder) as encoding, _profiled(decoder) as prefill:
-            first_token()
-        stream = decode()
-        next(stream)
-        with _profiled(decoder) as decoding:
-            stream.result()
-        report["profiles"] = {"encode": encoding, "prefill": prefill, "decode": decoding}
+
+        def profile_stages(planned_threads: int) -> tuple[dict[str, Profile], Mapping[str, float]]:
+            with _profiled(encoder, planned_threads) as encoding, _profiled(decoder, planned_threads) as prefill:
+                timings = first_token().timings
+            stream = decode()
+            next(stream)
+            with _profiled(decoder, planned_threads) as decoding:
+                timings = {**timings, "decode_ms": stream.result().timings["decode_ms"]}
+            return {"encode": encoding, "prefill": prefill, "decode": decoding}, timings
+
+        report["profiles"], _ = profile_stages(0)
+        profiles, timings = profile_stages(max(CORES))
+        report["projection"] = {
+            stage: project(profile.phases, timings[f"{stage}_ms"] / 1000, decoder.engine.threads)
+            for stage, profile in profiles.items()
+        }
     return report
 
 
@@ -74,7 +85,8 @@ def add_ceilings(report: dict[str, Any], model: Model) -> None:
     executable = runners(model)[1].executable
     if not profiles or not isinstance(executable, CpuExecutable):
         return
-    ceilings = {name: executable.engine.measure_ceiling(name) for name in abi.CEILINGS}
+    engine = Engine(abi.instruction_sets()[-1], executable.engine.threads, exact=False)  # whatever VISUM_ISA says
+    ceilings = {name: engine.measure_ceiling(name) for name in abi.CEILINGS}
     report["ceilings"] = {name: rate / 1e9 for name, rate in ceilings.items()}
     for stage, profile in profiles.items():
         ops = {name: cost.rates(ceilings) for name, cost in profile.costs.items()}
@@ -82,8 +94,8 @@ def add_ceilings(report: dict[str, Any], model: Model) -> None:
 
 
 @contextmanager
-def _profiled(executable: CpuExecutable) -> Iterator[Profile]:
-    executable.profiler = profile = Profile(executable)
+def _profiled(executable: CpuExecutable, planned_threads: int) -> Iterator[Profile]:
+    executable.profiler = profile = Profile(executable, planned_threads)
     yield profile
     executable.profiler = None
 

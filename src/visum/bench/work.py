@@ -64,6 +64,7 @@ class Run:
     program: Program
     call: Call
     exact: bool
+    byte_cache: bool
 
     def rows(self, value: Value) -> int:
         return self.call.row_counts(self.program)[value.rows]
@@ -104,10 +105,12 @@ def _cached_attention(op: CachedAttention, run: Run) -> Cost:
     """A sequence's keys and values are read once, as far back as any of its rows looks."""
     cost, (first, end, hidden) = Cost(), run.given(op.visible).T
     pairs = int((end - first - (hidden >= 0)).sum())
-    cost.operations["float32"] = 2 * (op.queries.width + op.out.width) * pairs
+    cost.operations["float32" if run.exact else "int16"] = 2 * (op.queries.width + op.out.width) * pairs
     starts = np.cumsum([0, *(span.rows for span in run.call.spans)])[:-1]
     positions = int((np.maximum.reduceat(end, starts) - np.minimum.reduceat(first, starts)).sum())
-    cost.bytes = positions * StateLayout(((op.slot,),), ()).values_per_token() * (4 if run.exact else 2)
+    cost.bytes = (
+        positions * StateLayout(((op.slot,),), ()).values_per_token() * (4 if run.exact else 1 if run.byte_cache else 2)
+    )
     return cost
 
 
@@ -128,13 +131,15 @@ _COSTS: dict[type[Op], Callable[[Any, Run], Cost]] = {
 class Profile:
     """Adds up the runs of an executable while it is its profiler."""
 
-    def __init__(self, executable: CpuExecutable) -> None:
-        self._executable = executable
+    def __init__(self, executable: CpuExecutable, planned_threads: int = 0) -> None:
+        self._executable, self.planned_threads = executable, planned_threads
+        self.phases: list[tuple[float, int]] = []
         self.costs: defaultdict[str, Cost] = defaultdict(Cost)
 
-    def __call__(self, call: Call, seconds: Sequence[float]) -> None:
+    def add(self, call: Call, seconds: Sequence[float], phases: Sequence[tuple[float, int]]) -> None:
+        self.phases += phases
         executable = self._executable
-        run = Run(executable.program, call, executable.engine.exact)
+        run = Run(executable.program, call, executable.engine.exact, executable.engine.byte_cache)
         for op, spent in zip(executable.lowered.sources, seconds, strict=True):
             cost = _COSTS[type(op)](op, run) if type(op) in _COSTS else Cost()
             cost.seconds = spent

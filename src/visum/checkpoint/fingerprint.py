@@ -19,6 +19,12 @@ def digest_of(paths: Iterable[Path]) -> str:
         raise ModelError(f"{error.filename}: cannot be read ({error.strerror}). Check its permissions.") from error
 
 
+def stamp_of(paths: Iterable[Path]) -> list[tuple[int, int, int]]:
+    """Without reading them. Any write moves a file's change time, which no program can set back."""
+    statuses = [path.stat() for path in paths if path.is_file()]
+    return [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in statuses]
+
+
 def _sample(path: Path) -> bytes:
     """The digest of a file's size, its head, and evenly spread samples of the rest, the last of which ends the file."""
     with path.open("rb") as file:

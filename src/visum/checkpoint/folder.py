@@ -64,6 +64,9 @@ class Checkpoint:
                 )
         return shards
 
+    def weight_paths(self) -> list[Path]:
+        return [self.folder / name for name in self.weight_files()]
+
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from visum.checkpoint.gguf_file import GgufFile, gguf_files, peek_architecture
+from visum.checkpoint.gguf_file import GgufFile, gguf_files, part_names, peek_architecture
 from visum.errors import ModelError
 
 _PROJECTOR = "clip"
@@ -19,6 +19,9 @@ class GgufPair:
         """A file that has an audio projector too names each one's type apart."""
         metadata = self.mmproj.metadata.values
         return metadata.get("clip.projector_type", metadata.get("clip.vision.projector_type"))
+
+    def weight_paths(self) -> list[Path]:
+        return [file.path.with_name(name) for file in (self.text, self.mmproj) for name in part_names(file.path.name)]
 
 
 def open_pair(model: Path, mmproj: Path | None) -> GgufPair:

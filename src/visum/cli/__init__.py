@@ -64,6 +64,10 @@ def start() -> int:
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # or NumPy's idle threads spin on the kernels' cores
     gc.set_threshold(100_000)  # importing makes many objects and no garbage
     status = main()
+    if status == INTERRUPTED:
+        from visum.backends.cpu.packed_cache import abandon_writing
+
+        abandon_writing()
     gc.freeze()  # Python's last collections would only walk over them again
     return status
 

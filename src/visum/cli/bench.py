@@ -50,7 +50,7 @@ def execute(arguments: argparse.Namespace) -> None:
     _progress("timing each stage")
     report = {"model": model.name, "cpu": processes.cpu_name(), "threads": threads, "backend": model.backend}
     report |= {"precision": arguments.precision} | stages.measure(model, picture, rounds, arguments.image_max_tokens)
-    report |= {"peak_mb": processes.own_peak_mb()} | race
+    report |= {"peak_mb": processes.own_peak_mb(), "unused_matrix_units": processes.unused_matrix_units()} | race
     stages.add_ceilings(report, model)
     if arguments.profile and "ceilings" not in report:
         note("only the native kernels have a profile. For one, give --backend cpu.")
@@ -95,6 +95,7 @@ def _show(report: dict[str, Any], with_ops: bool) -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
+    from visum.bench.projection import CORES
     from visum.bench.stages import DECODED_TOKENS
 
     def new_table(label: str, *numbers: str) -> Table:
@@ -124,6 +125,15 @@ def _show(report: dict[str, Any], with_ops: bool) -> None:
     if ceilings := report.get("ceilings"):
         rates = (f"{name} {rate:.0f} {'GB/s' if name == 'memory' else 'Gop/s'}" for name, rate in ceilings.items())
         console.print(f"Ceilings: {', '.join(rates)}")
+        if units := report["unused_matrix_units"]:
+            console.print(f"This CPU also has {' and '.join(units)}, which these and visum leave out.")
+    if projection := report.get("projection"):
+        console.print("\nA projection, not a measurement: the most that more cores could gain over one.")
+        table = new_table("Stage", "Tasks", "Barriers", "Serial", *(f"{cores} cores" for cores in CORES))
+        for stage, entry in projection.items():
+            counts = f"{entry['tasks']:,}", f"{entry['barriers']:,}", f"{entry['serial_share']:.1%}"
+            table.add_row(stage, *counts, *(f"{gain:.1f}x" for gain in entry["speed_up"].values()))
+        console.print(table)
     if race := report.get("race"):
         console.print("\nThe race, in new processes. A ratio above 1 means that visum is ahead.")
         table = new_table("", "First token, s", "Tokens/s", "Peak MB")

@@ -53,10 +53,11 @@ def add_model_flags(
         add("--quantize", type=str.lower, choices=[*MIXES, *ALIASES], metavar="TYPE", help=quantize)
 
     add = parser.add_argument_group("how it runs").add_argument
-    add("-t", "--threads", type=_automatic_below(1), metavar="N", help="default: the CPUs that the process may use")
+    add("-t", "--threads", type=_automatic_below(1), metavar="N", help="default: the cores that the process may use")
     context = "tokens of prompt and answer together (default: the model's trained length)"
     add("-c", "--ctx-size", dest="context", type=_automatic_below(1), metavar="N", help=context)
     add("--precision", choices=["exact", "fast"], default=precision, help=f"exact is float32 (default: {precision})")
+    add("--kv-cache", choices=["int8"], help="halve a long context's memory, at a small cost in accuracy")
     add("--backend", choices=["auto", "cpu", "numpy", "torch"], default="auto", help="default: a GPU if there is one")
     add("-dev", "--device", type=_device, help="for the torch back end: cuda, cuda:1, mps, cpu")
     _add_text_flag(add, ["--chat-template"], ["--chat-template-file"], "TEMPLATE", "a format's name, or Jinja source")
@@ -107,8 +108,8 @@ def load_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments of `visum.load`."""
     names = "model", "mmproj", "threads", "context", "precision", "backend", "device"
     settings = {name: getattr(arguments, name) for name in names} | {"chat_template": _text(arguments.chat_template)}
-    weights = {"lora": adapter_scales(arguments), "quantize": arguments.quantize}
-    return settings | {name: value for name, value in weights.items() if value}
+    rare = {"lora": adapter_scales(arguments), "quantize": arguments.quantize, "kv_cache": arguments.kv_cache}
+    return settings | {name: value for name, value in rare.items() if value}
 
 
 def adapter_scales(arguments: argparse.Namespace) -> dict[str, float]:

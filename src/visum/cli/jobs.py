@@ -79,7 +79,9 @@ def identify(address: str | None, job: "PageJob", load: dict[str, Any]) -> dict[
     def check(family: "Family", recording: "Recording") -> None:
         memory = None
         if address in (None, "local"):  # a cluster's nodes have memory of their own
-            backends = open_backends(load["backend"], load["precision"], load["threads"], load["device"])
+            backends = open_backends(
+                load["backend"], load["precision"], load["threads"], load["device"], load.get("kv_cache")
+            )
             memory = MemoryCheck(load["model"], backends)
         check_fit(memory, adapters, load.get("quantize"), family, recording)
 

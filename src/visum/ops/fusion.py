@@ -18,7 +18,7 @@ def fuse(program: Program) -> Program:
     """A program that computes the same outputs with fewer passes over memory."""
     outputs = list(program.outputs.values())
     fused = _fold_prologues(_stack_linears(_fold_epilogues(program.ops, outputs)), outputs)
-    return Program(program.inputs, _select_rows_early(fused, outputs), program.outputs)
+    return Program(program.inputs, _select_rows_early(fused, outputs), program.outputs, {}, program.weights_stamp)
 
 
 def _changed(op: Kind, **changes: Any) -> Kind:

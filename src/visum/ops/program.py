@@ -320,6 +320,7 @@ class Program:
     ops: list[Op] = field(default_factory=list)
     outputs: dict[str, Value] = field(default_factory=dict)
     taps: dict[str, Value] = field(default_factory=dict)  # intermediate values that can be made outputs
+    weights_stamp: str = ""  # changes whenever any weight may have; with one, a back end may keep their packed form
 
     def input(self, name: str, rows: str, width: int, *, integer: bool = False) -> Value:
         self.inputs[name] = Value(rows, width, integer)

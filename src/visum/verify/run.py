@@ -40,6 +40,7 @@ def verify(
     precision: Precision = "exact",
     backend: str = "auto",
     device: str | None = None,
+    kv_cache: str | None = None,
     threads: int | None = None,
     context: int | None = None,
     chat_template: str | None = None,
@@ -49,7 +50,7 @@ def verify(
     """With `progress`, a download shows a bar. `announce` is told of each long step before it starts."""
     threads = None if threads is None else check_number("threads", threads, int, 1, MOST_THREADS)
     context = None if context is None else check_number("context", context, int, 1, math.inf)
-    backends = open_backends(backend, precision, threads, device)
+    backends = open_backends(backend, precision, threads, device, kv_cache)
     family = open_family(open_model(model, mmproj, progress=progress))
     recording = family.record()
     checkpoint, source = _source_of(family, against, progress)

@@ -9,7 +9,7 @@ from visum.backends.cpu.threads import usable_cpus
 from visum.ops.backend import HostBackend, Precision, Taps
 from visum.ops.capabilities import Capabilities
 from visum.ops.fusion import fuse
-from visum.ops.program import Attention, Experts, Linear, Op, Program
+from visum.ops.program import Experts, Linear, Op, Program
 from visum.ops.tensor import Bytes
 from visum.ops.weight_types import WEIGHT_TYPES
 
@@ -44,17 +44,24 @@ _SHARE_OF_CEILING = 0.6  # that a tower reaches
 
 
 class CpuBackend(HostBackend):
-    def __init__(self, precision: Precision, threads: int | None = None, instruction_set: str | None = None) -> None:
+    def __init__(
+        self,
+        precision: Precision,
+        threads: int | None = None,
+        instruction_set: str | None = None,
+        byte_cache: bool = False,
+    ) -> None:
         instruction_set = instruction_set or abi.chosen_instruction_set()
         self.name = f"cpu/{instruction_set}"
-        self.engine = Engine(instruction_set, threads or usable_cpus(), precision == "exact")
+        self.engine = Engine(instruction_set, threads or usable_cpus(), precision == "exact", byte_cache)
+        # Larger calls give many threads enough tasks, and take no longer there than the usual ones do on a few.
+        self.patches_per_call *= (scale := min(max(1, self.engine.threads // 8), 4))
+        self.rows_per_step *= scale
         types = [kind.name for code, kind in WEIGHT_TYPES.items() if self.engine.library.visum_has_weight_type(code)]
         self.capabilities = Capabilities(_ATTRIBUTES, _CHOICES, types)
         self._rate = 0.0
 
     def declines(self, op: Op) -> str | None:
-        if isinstance(op, Attention) and (size := op.queries.width // op.heads) > abi.LARGEST_FLASH_HEAD:
-            return f"unmasked attention with head size {size}"
         if isinstance(op, Linear) and len(op.weights) > abi.MOST_MATRICES:
             return f"a linear layer of more than {abi.MOST_MATRICES} matrices"
         if isinstance(op, Experts) and (op.gate.type.block == 1) != (op.up.type.block == 1):
@@ -74,5 +81,5 @@ class CpuBackend(HostBackend):
         out = np.empty((height, len(taps.starts), 3) if axis else (len(taps.starts), width, 3), np.uint8)
         source = pixels.ctypes.data, height, width, axis
         filter_ = taps.starts.ctypes.data, taps.weights.ctypes.data, *taps.weights.shape, taps.shift
-        abi.check(self.engine.library.visum_resample(*source, *filter_, out.ctypes.data))
+        abi.check(self.engine.library.visum_resample(self.engine.handle, *source, *filter_, out.ctypes.data))
         return out

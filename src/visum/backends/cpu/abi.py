@@ -10,13 +10,13 @@ from typing import Any, ClassVar
 
 from visum.errors import BackendError
 
-ABI_VERSION = 4
+ABI_VERSION = 5
 DONE, PAUSED, OUT_OF_MEMORY, BAD_INDEX, UNSUPPORTED = range(5)
 ACTIVATIONS = (None, "gelu", "gelu_tanh", "quick_gelu", "sigmoid", "silu", "tanh")
 ADD, MULTIPLY, SCALE, CLAMP, ACTIVATE = range(5)  # of Elementwise
 CEILINGS = ("float32", "int16", "int8", "memory")  # operations, or bytes read
 PANEL = 32  # outputs in a packed panel, and positions in a page of the KV cache
-LARGEST_FLASH_HEAD = 256
+MOST_PHASES = 4  # of an op
 MOST_MATRICES = 4
 
 
@@ -167,10 +167,14 @@ class Span(ctypes.Structure):
     )
 
 
+class Phase(ctypes.Structure):
+    _fields_ = (("seconds", c_double), ("tasks", c_int64))
+
+
 class Call(ctypes.Structure):
     _fields_ = (
-        *_fields(c_void_p, "ops values spans seconds"),
-        *_fields(c_int32, "op_count span_count grid_rows grid_columns"),
+        *_fields(c_void_p, "ops values spans seconds phases"),
+        *_fields(c_int32, "op_count span_count grid_rows grid_columns planned_threads"),
     )
 
 
@@ -193,7 +197,7 @@ class QuantiseJob(ctypes.Structure):
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "visum_instruction_sets": (c_char_p,),
     "visum_has_weight_type": (c_int32, c_int32),
-    "visum_engine_open": (c_void_p, c_int32, c_int32),
+    "visum_engine_open": (c_void_p, c_int32, c_int32, c_int32),
     "visum_engine_close": (None, c_void_p),
     "visum_workspace_open": (c_void_p,),
     "visum_workspace_close": (None, c_void_p),
@@ -202,7 +206,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "visum_quantise": (c_int32, c_void_p, c_void_p),
     "visum_kv_slot_bytes": (c_int64, c_void_p, c_int32, c_int32, c_int32),
     "visum_run": (c_int32, c_void_p, c_void_p, c_void_p, c_void_p, c_double),
-    "visum_resample": (c_int32, c_void_p, *[c_int32] * 3, c_void_p, c_void_p, *[c_int32] * 3, c_void_p),
+    "visum_resample": (c_int32, c_void_p, c_void_p, *[c_int32] * 3, c_void_p, c_void_p, *[c_int32] * 3, c_void_p),
     "visum_measure_ceiling": (c_double, c_void_p, c_int32),
 }
 

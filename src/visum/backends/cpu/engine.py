@@ -19,13 +19,14 @@ def aligned(size: int, make: Callable[..., Bytes] = np.empty) -> Bytes:
 
 
 class Engine:
-    def __init__(self, instruction_set: str, threads: int, exact: bool) -> None:
+    def __init__(self, instruction_set: str, threads: int, exact: bool, byte_cache: bool = False) -> None:
         self.library = abi.open_library(instruction_set)
-        self.exact, self.threads = exact, threads
+        self.instruction_set, self.threads = instruction_set, threads
+        self.exact, self.byte_cache = exact, byte_cache
         self._open()
 
     def _open(self) -> None:
-        self._handle: int = self.library.visum_engine_open(self.threads, self.exact)
+        self._handle: int = self.library.visum_engine_open(self.threads, self.exact, self.byte_cache)
         if not self._handle:
             raise BackendError(f"the system would not start {self.threads} threads. Ask for fewer with -t.")
         self._owner = os.getpid()

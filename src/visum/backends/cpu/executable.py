@@ -3,8 +3,8 @@
 import ctypes
 import weakref
 from array import array
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -21,12 +21,19 @@ SLICE_SECONDS = 0.05  # native code returns this often, for progress, cancelling
 _KEPT_ARENA_BYTES = 96 << 20  # a larger arena, as a huge picture needs, goes back after the run
 
 
+class Profiler(Protocol):
+    planned_threads: int  # if not 0, the work is cut into the tasks that so many threads would get
+
+    def add(self, call: Call, seconds: Sequence[float], phases: Sequence[tuple[float, int]]) -> None:
+        """Gets each lowered op's seconds, and the seconds and tasks of each phase."""
+
+
 class CpuExecutable(Executable):
     def __init__(self, engine: Engine, program: Program) -> None:
         self.engine = engine
         self.program = program
         self.lowered = Lowered(engine, program)
-        self.profiler: Callable[[Call, Sequence[float]], None] | None = None  # gets each lowered op's seconds
+        self.profiler: Profiler | None = None
         buffers = self.lowered.buffers
         values = [abi.Value(width=s.width, stride=0 if s.rows == ONE_ROW else s.width) for s in buffers.shapes]
         self._values = (abi.Value * len(values))(*values)
@@ -46,25 +53,31 @@ class CpuExecutable(Executable):
     def run(self, call: Call) -> Work[dict[str, Floats]]:
         lowered, count = self.lowered, len(self.lowered.ops)
         run_number = self._runs = self._runs + 1
+
+        def check_turn() -> None:
+            if run_number != self._runs:
+                raise RuntimeError("a later run has taken this one's buffers")
+
+        for share in lowered.weights.provide():
+            yield share
+            check_turn()
         outputs = self._bind(call)
         bound = [self._bind_span(span) for span in call.spans]
         spans = (abi.Span * len(bound))(*(native for native, _, _ in bound))
-        seconds = (ctypes.c_double * count)() if self.profiler else None
-        arrays: list[Any] = [lowered.addresses, self._values, spans]
-        lists = map(ctypes.addressof, arrays)
-        native = abi.Call(*lists, seconds and ctypes.addressof(seconds), 0, len(spans), *call.grid)
-        cursor = abi.Cursor()
+        lists = map(ctypes.addressof, (lowered.addresses, self._values, spans))
+        native, cursor = abi.Call(*lists, None, None, count, len(spans), *call.grid), abi.Cursor()
+        if profiler := self.profiler:
+            seconds, phases = (ctypes.c_double * count)(), (abi.Phase * (count * abi.MOST_PHASES))()
+            native.seconds, native.phases = ctypes.addressof(seconds), ctypes.addressof(phases)
+            native.planned_threads = profiler.planned_threads
         arguments = self._workspace, ctypes.byref(native), ctypes.byref(cursor), SLICE_SECONDS
-        for ready in lowered.packer.ready_ops():
-            native.op_count = ready
-            while cursor.op < ready:
-                abi.check(self.engine.library.visum_run(self.engine.handle, *arguments))
-                if cursor.op < count:
-                    yield (cursor.op + cursor.task / max(cursor.tasks, 1)) / count
-                    if run_number != self._runs:
-                        raise RuntimeError("a later run has taken this one's buffers")
-        if self.profiler and seconds:
-            self.profiler(call, list(seconds))
+        while cursor.op < count:
+            abi.check(self.engine.library.visum_run(self.engine.handle, *arguments))
+            if cursor.op < count:
+                yield (cursor.op + cursor.task / max(cursor.tasks, 1)) / count
+                check_turn()
+        if profiler:
+            profiler.add(call, list(seconds), [(phase.seconds, phase.tasks) for phase in phases if phase.tasks])
         for span, (_, recurrent, _) in zip(call.spans, bound, strict=True):
             span.state.recurrent = recurrent
         if self._arena.nbytes > _KEPT_ARENA_BYTES:

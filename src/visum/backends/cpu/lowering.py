@@ -9,9 +9,10 @@ import numpy as np
 from visum.backends.cpu import abi
 from visum.backends.cpu.buffers import Buffers
 from visum.backends.cpu.engine import Engine
-from visum.backends.cpu.packing import Need, Packer
+from visum.backends.cpu.packing import Need, PackedWeights
 from visum.backends.cpu.pages import CpuAllocator
 from visum.ops import program as ops
+from visum.ops.backend import complete
 from visum.ops.state import StateLayout
 from visum.ops.tensor import Tensor
 
@@ -39,9 +40,9 @@ class Lowered:
         pairs = [(op, native) for op in program.ops for native in self._lower(op)]
         self.sources, self.ops = [op for op, _ in pairs], [native for _, native in pairs]
         self.addresses = (ctypes.c_void_p * len(pairs))(*map(ctypes.addressof, self.ops))
-        self.packer = Packer(engine, [_needs(*pair) for pair in pairs])
-        if self.allocator.offsets:  # a decoder is certain to run many times
-            self.packer.keep_all()
+        self.weights = PackedWeights(engine, [need for pair in pairs for need in _needs(*pair)], program.weights_stamp)
+        if self.allocator.offsets:  # a decoder is certain to run; a tower waits for its first picture
+            complete(self.weights.provide())
 
     def _lower(self, op: ops.Op) -> Iterator[abi.Op]:
         def native(kind: type[abi.Op], operands: str = "", /, **fields: Any) -> abi.Op:

@@ -1,104 +1,87 @@
-"""Packing a program's matrices for the kernels."""
+"""Packing a program's matrices for the kernels, in one block and in the order that a pass reads them."""
 
+import hashlib
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
-from visum.backends.cpu import abi
+from visum.backends.cpu import abi, packed_cache
 from visum.backends.cpu.engine import Engine, aligned
+from visum.ops.backend import Work
 from visum.ops.tensor import Bytes, Tensor
 
-_RANGE_BYTES = 8 << 20  # fits a last-level cache
 _BATCH_BYTES = 48 << 20  # of source pages, held beside their packed copy until the batch is done
+_SAMPLE_BYTES = 256  # of each matrix, in the cache's key
 
 # A matrix or a stack of them, and the place in a native op that must point to its packed form.
 Need = tuple[Tensor, abi.Matrix]
+_Piece = tuple[Tensor, Bytes, int]  # a matrix, some of its stored rows, and where they go in the block
 
 
-@dataclass
-class _OpRange:
-    """Consecutive ops whose matrices are packed together."""
+class PackedWeights:
+    """`stamp` is the program's; without one, the cache on disk takes no part."""
 
-    end: int = 0
-    size: int = 0
-    needs: list[Need] = field(default_factory=list)
+    def __init__(self, engine: Engine, needs: Sequence[Need], stamp: str) -> None:
+        self._engine, self._needs = engine, needs
+        self._sizes = [math.prod(m.shape[:-2]) * self._packed_bytes(m, m.shape[-2]) for m, _ in needs]
+        self._stamp = stamp if stamp and packed_cache.takes(sum(self._sizes)) else ""
+        self._memory: Bytes | None = None
 
+    def provide(self) -> Work[None]:
+        """Point the ops at the block, which is mapped from the cache or else packed, unless that has been done."""
+        if self._memory is not None:
+            return
+        size, key = sum(self._sizes), self._stamp and self._key()
+        memory = packed_cache.find(key, size) if key else None
+        if memory is None:
+            memory = aligned(size)
+            for number, batch in enumerate(self._batches()):
+                if number:
+                    yield 0.0
+                self._pack(batch, memory)
+            if key:
+                packed_cache.keep(key, memory)
+        address = memory.ctypes.data
+        for (_, native), own in zip(self._needs, self._sizes, strict=True):
+            native.data, address = address, address + own
+        self._memory = memory
 
-def _pieces(tensor: Tensor) -> Iterator[tuple[Tensor, Bytes]]:
-    """Each matrix of the tensor, with its stored rows a few whole panels at a time."""
-    rows_at_once = abi.PANEL * max(1, _BATCH_BYTES // 4 // tensor.type.size(abi.PANEL * tensor.shape[-1]))
-    for matrix in map(tensor.entry, range(tensor.shape[0])) if len(tensor.shape) == 3 else (tensor,):
-        for first in range(0, matrix.shape[0], rows_at_once):
-            yield matrix, np.ascontiguousarray(matrix.stored(slice(first, first + rows_at_once)))
-
-
-class Packer:
-    """Unless `keep_all` is called, the first run packs a few matrices at a time into one small buffer and keeps none.
-
-    A tower that encodes one view, as many commands' does, then never pays for fresh memory to hold its weights. The
-    second run packs them for good, in one block and in the order that a pass reads them.
-    """
-
-    def __init__(self, engine: Engine, needs_by_op: Sequence[Sequence[Need]]) -> None:
-        self._engine = engine
-        self._pending = [_OpRange()]
-        for index, needs in enumerate(needs_by_op):
-            size = sum(math.prod(m.shape[:-2]) * self._packed_bytes(m, m.shape[-2]) for m, _ in needs)
-            if self._pending[-1].size and size and self._pending[-1].size + size > _RANGE_BYTES:
-                self._pending.append(_OpRange())
-            part = self._pending[-1]
-            part.end, part.size, part.needs = index + 1, part.size + size, [*part.needs, *needs]
-        self._ops = len(needs_by_op)
-        self._unused = aligned(sum(part.size for part in self._pending))  # untouched pages cost nothing
-        self._has_run = False
-
-    def keep_all(self) -> None:
-        self._pack([need for part in self._pending for need in part.needs], self._unused)
-        self._pending = []
-
-    def ready_ops(self) -> Iterator[int]:
-        """For one run: how many ops from the start can go ahead, each time that more can."""
-        if not self._pending:
-            yield self._ops
-        elif not self._has_run:
-            self._has_run = True
-            buffer = aligned(max(part.size for part in self._pending))
-            for part in self._pending:
-                self._pack(part.needs, buffer)
-                yield part.end
-        else:
-            while self._pending:
-                part = self._pending[0]
-                self._pack(part.needs, self._unused)
-                self._unused, self._pending = self._unused[part.size :], self._pending[1:]  # the view holds it all
-                yield part.end
+    def _key(self) -> str:
+        """Of the files, the layout, and a sample of each matrix as it is after renaming, permuting and merging."""
+        engine = self._engine
+        digest = hashlib.sha256(repr((self._stamp, abi.ABI_VERSION, engine.instruction_set, engine.exact)).encode())
+        for matrix, _ in self._needs:
+            row = matrix.shape[0] // 3
+            digest.update(repr((matrix.type.code, matrix.shape)).encode())
+            digest.update(matrix.stored(slice(row, row + 1))[0, :_SAMPLE_BYTES].tobytes())
+            matrix.release()
+        return digest.hexdigest()[:32]
 
     def _packed_bytes(self, matrix: Tensor, rows: int) -> int:
-        return int(
-            self._engine.library.visum_packed_bytes(self._engine.handle, matrix.type.code, rows, matrix.shape[-1])
-        )
+        engine = self._engine
+        return int(engine.library.visum_packed_bytes(engine.handle, matrix.type.code, rows, matrix.shape[-1]))
 
-    def _pack(self, needs: Sequence[Need], memory: Bytes) -> None:
+    def _batches(self) -> Iterator[list[_Piece]]:
+        batch: list[_Piece] = []
+        offset = batch_bytes = 0
+        for tensor, _ in self._needs:
+            rows_at_once = abi.PANEL * max(1, _BATCH_BYTES // 4 // tensor.type.size(abi.PANEL * tensor.shape[-1]))
+            for matrix in map(tensor.entry, range(tensor.shape[0])) if len(tensor.shape) == 3 else (tensor,):
+                for first in range(0, matrix.shape[0], rows_at_once):
+                    source = np.ascontiguousarray(matrix.stored(slice(first, first + rows_at_once)))
+                    batch.append((matrix, source, offset))
+                    offset, batch_bytes = offset + self._packed_bytes(matrix, len(source)), batch_bytes + source.nbytes
+                    if batch_bytes >= _BATCH_BYTES:
+                        yield batch
+                        batch, batch_bytes = [], 0
+        yield batch
+
+    def _pack(self, batch: Sequence[_Piece], memory: Bytes) -> None:
         address = memory.ctypes.data
-        batch: list[tuple[Tensor, Bytes, int]] = []
-        batch_bytes = 0
-        for tensor, native in needs:
-            native.data = address
-            for matrix, source in _pieces(tensor):
-                batch.append((matrix, source, address))
-                address += self._packed_bytes(matrix, len(source))
-                batch_bytes += source.nbytes
-                if batch_bytes >= _BATCH_BYTES:
-                    self._pack_batch(batch)
-                    batch, batch_bytes = [], 0
-        self._pack_batch(batch)
-
-    def _pack_batch(self, batch: Sequence[tuple[Tensor, Bytes, int]]) -> None:
         jobs = [
-            abi.PackJob(source.ctypes.data, address, matrix.type.code, len(source), matrix.shape[1])
-            for matrix, source, address in batch
+            abi.PackJob(source.ctypes.data, address + offset, matrix.type.code, len(source), matrix.shape[1])
+            for matrix, source, offset in batch
         ]
         abi.check(self._engine.library.visum_pack(self._engine.handle, (abi.PackJob * len(jobs))(*jobs), len(jobs)))
         for release in {matrix.release for matrix, _, _ in batch}:
