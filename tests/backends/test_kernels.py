@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from backends.harness import Rounding, run_case
+from backends.harness import Recorder, Rounding, normal, run_case
 from backends.native import backend, every_instruction_set, rounding_of
 from backends.op_cases import CASES, assert_close, case, expected, is_float32
 
 from visum.backends.numpy import NumpyBackend
-from visum.ops.backend import Taps
+from visum.ops.backend import Call, Taps, complete
 
 
 def needs_exact(name):
@@ -46,3 +46,13 @@ def test_resampling_is_bit_exact(size, axis, isa):
     taps = Taps(starts, weights, 14)
     reference = NumpyBackend().resample(pixels, taps, axis)
     np.testing.assert_array_equal(backend(isa, "fast").resample(pixels, taps, axis), reference, strict=True)
+
+
+def test_an_input_or_a_constant_can_be_an_output():
+    record = Recorder(np.random.default_rng(0))
+    x, constant = record.input("x", "rows", 5), record.constant(5)
+    program, call = record.output(x, constant, record.Add(x, constant)), Call({"x": normal(record.rng, 3, 5)})
+    reference, result = (
+        complete(one.compile(program).run(call)) for one in (NumpyBackend(), backend("portable", "fast"))
+    )
+    np.testing.assert_equal(result, reference)

@@ -12,10 +12,10 @@ from visum.backends.cpu import abi
 from visum.backends.cpu.engine import Engine, aligned
 from visum.backends.cpu.lowering import Lowered
 from visum.ops.backend import Call, Executable, Work
-from visum.ops.program import ONE_ROW, Program
+from visum.ops.program import ONE_ROW, Constant, Program, Value
 from visum.ops.span import Span
 from visum.ops.state import SequenceState
-from visum.ops.tensor import Floats
+from visum.ops.tensor import Floats, Tensor
 
 SLICE_SECONDS = 0.05  # native code returns this often, for progress, cancelling and other requests
 _KEPT_ARENA_BYTES = 96 << 20  # a larger arena, as a huge picture needs, goes back after the run
@@ -39,6 +39,9 @@ class CpuExecutable(Executable):
         self._values = (abi.Value * len(values))(*values)
         self._external = {value: self._values[buffers.operand(value).value] for value in buffers.external}
         self._span_rows = {op.out.rows for op in program.ops if hasattr(op, "slot")}
+        # An output that no kernel writes is an input, known by its name, or a constant.
+        self._unwritten: dict[Value, str | Tensor] = {value: name for name, value in program.inputs.items()}
+        self._unwritten |= {op.out: op.vector for op in program.ops if isinstance(op, Constant)}
         self._arena = aligned(0)
         self._row_counts: dict[str, int] = {}
         self._runs = 0
@@ -114,6 +117,9 @@ class CpuExecutable(Executable):
                 raise ValueError(f"{shares} do not make up {counts[rows]} rows")
         arrays = {v: np.empty((counts[v.rows], v.width), np.float32) for v in program.outputs.values()}
         for value, result in arrays.items():
+            if value in self._unwritten:
+                source = self._unwritten[value]
+                result[:] = call.inputs[source] if isinstance(source, str) else source.to_float()
             self._external[value].data = result.ctypes.data
         return {name: arrays[value] for name, value in program.outputs.items()}
 
