@@ -133,6 +133,13 @@ def test_a_family_that_never_thinks(model, monkeypatch):
     assert model.ask("Hi").text == "<think>a</think>b"
 
 
+def test_a_family_that_never_thinks_under_a_template_with_a_switch(monkeypatch):
+    model = thinker(monkeypatch, markers=None)
+    assert prompt(model, schema=YES) == prompt(model) != prompt(model, think=False)
+    with pytest.raises(RequestError, match="models do not reason"):
+        model.stream("Hi", think=True)
+
+
 def test_the_template_drops_or_keeps_earlier_reasoning(monkeypatch):
     model = thinker(monkeypatch)
     turns = [Message("user", "a"), Message("assistant", "b", "why<|im_end|>"), Message("user", "c")]

@@ -44,6 +44,8 @@ def render_thinking(
 
     arguments = escape_arguments(family, given)
     wanted = False if think is None and constrained and thought is None else think
+    if not opening:  # the template may have a switch all the same, as GLM-OCR's has
+        wanted = False if think is False else None
     switched = wanted is not None and not raw and template.switches_thinking
     if switched:
         arguments["enable_thinking"] = wanted
