@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny
+from api.thinkers import script, thinker
 from batch.jobs import PATIENCE, save_document, save_pictures
 
 import visum
@@ -32,6 +33,14 @@ def test_the_iterator_gives_each_answer(model):
     expected["in/pages.tif", 2] = answer(model, next(visum.read_pages("in/pages.tif", pages="2")))
     lines = list(answer_files(model, Path("in"), "Describe.", pages="2", max_tokens=6))
     assert len(lines) == 15 and {(line["file"], line["page"]): line["text"] for line in lines} == expected
+
+
+def test_reasoning_is_kept_apart_from_the_answer(monkeypatch):
+    save_pictures("in", 1)
+    model = thinker(monkeypatch)
+    script(monkeypatch, model, "Hm", "</think>", "Ok")
+    (line,) = answer_files(model, "in", "Describe.")
+    assert (line["reasoning"], line["text"]) == ("Hm", "Ok")
 
 
 @pytest.mark.parametrize("more", [{"paths": "gone"}, {"top_k": -1}, {"task": "detect"}, {"prompt": ()}, {"pages": "x"}])

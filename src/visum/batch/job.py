@@ -98,6 +98,8 @@ class Job:
         if cause := self._cut_short(answer):
             return {"error": f"the answer is incomplete: {cause}", "partial": text}
         line: Line = {"text": text, "finish_reason": answer.finish_reason}
+        if answer.reasoning:
+            line["reasoning"] = answer.reasoning
         if self.query:
             findings = plan_search(model, self.query, self.options).findings(answer, size)
             line |= {"width": size[0], "height": size[1], "objects": [finding.as_json() for finding in findings]}
