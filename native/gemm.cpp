@@ -10,7 +10,8 @@ namespace {
 
 // A task's weights stay in the second-level cache while its rows stream past. 256 KiB fits every AVX2 CPU's.
 constexpr int64_t TASK_WEIGHT_BYTES = 256 << 10;
-constexpr int64_t TASK_ROWS = 1200;  // bounds a task's time, and so the wait for a pause
+// Many rows are cut into bands of about this many. A thread then mostly reads the rows that it has itself encoded.
+constexpr int64_t BAND_ROWS = 240;
 constexpr int TASKS_PER_THREAD = 12;
 constexpr int64_t FEW_ROWS = 24;  // all of them go through one panel before the next is read
 
@@ -68,7 +69,7 @@ class Gemm {
         const int64_t fit = std::max<int64_t>(1, TASK_WEIGHT_BYTES / (bytes * sides));
         const int64_t per_task = std::clamp<int64_t>(panels / wanted, 1, fit), columns = divide_up(panels, per_task);
         const int64_t bands =
-            std::max(divide_up(x_.rows, TASK_ROWS), std::min(divide_up(wanted, 2 * columns), divide_up(x_.rows, 48)));
+            std::max(x_.rows / BAND_ROWS, std::min(divide_up(wanted, 2 * columns), divide_up(x_.rows, 48)));
         const int64_t band_rows = round_up(divide_up(x_.rows, bands), 12), at_once = x_.rows > FEW_ROWS ? per_task : 1;
 
         const int64_t scratch_bytes = at_once * sides * unpacked_bytes;
