@@ -1,6 +1,7 @@
 """Running the tower and the projector: views in, rows for the decoder out."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from visum.media.resample import Size
 from visum.ops.backend import Call, Work, complete
 from visum.ops.program import Attention, Linear
 from visum.ops.tensor import Bytes, Floats
+
+_SAMPLE_STEP = 13  # pixels
 
 
 class EncoderRunner:
@@ -26,17 +29,21 @@ class EncoderRunner:
             self.stages["positions"] = backend.name
 
     def encode(self, views: Sequence[Bytes]) -> Work[Floats]:
-        """The projected rows of all the views, one view after another."""
+        """The projected rows of all the views, one view after another. Identical views are encoded once."""
+        originals = _originals(views)
+        encoded: dict[int, Floats] = {}  # by the first view of a batch
         results = []
-        done = 0
-        for batch in self._batches(views):
-            work = self.run(batch)
-            try:
-                while True:
-                    yield (done + next(work) * len(batch)) / len(views)
-            except StopIteration as finished:
-                results.append(finished.value["rows"])
-            done += len(batch)
+        done, total = 0, len(set(originals))
+        for batch in self._batches(views, originals):
+            if batch[0] not in encoded:
+                work = self.run([views[index] for index in batch])
+                try:
+                    while True:
+                        yield (done + next(work) * len(batch)) / total
+                except StopIteration as finished:
+                    encoded[batch[0]] = finished.value["rows"]
+                done += len(batch)
+            results.append(encoded[batch[0]])
         return results[0] if len(results) == 1 else np.concatenate(results)
 
     def run(self, views: Sequence[Bytes]) -> Work[dict[str, Floats]]:
@@ -62,14 +69,27 @@ class EncoderRunner:
     def _resized_table(self, grid: Grid) -> Floats:
         return complete(self._resizer.run(Call(grid=grid)))["positions"]
 
-    def _batches(self, views: Sequence[Bytes]) -> Iterator[list[Bytes]]:
-        batch: list[Bytes] = []
-        patches = 0
-        for view in views:
-            count = math.prod(self.graph.grid(view))
-            if batch and patches + count > self._backend.patches_per_call:
+    def _batches(self, views: Sequence[Bytes], originals: Sequence[int]) -> Iterator[list[int]]:
+        """A view that comes again has a call to itself, whose rows can then be used whole."""
+        batch: list[int] = []
+        patches, most, copies = 0, self._backend.patches_per_call, Counter(originals)
+        for index in originals:
+            count = most if copies[index] > 1 else math.prod(self.graph.grid(views[index]))
+            if batch and patches + count > most:
                 yield batch
                 batch, patches = [], 0
-            batch.append(view)
+            batch.append(index)
             patches += count
         yield batch
+
+
+def _originals(views: Sequence[Bytes]) -> list[int]:
+    """For each view, the index of the first that has the same pixels. A sample of them tells most views apart."""
+    alike: dict[object, list[int]] = {}
+    originals = []
+    for index, view in enumerate(views):
+        earlier = alike.setdefault((view.shape, view[::_SAMPLE_STEP, ::_SAMPLE_STEP].tobytes()), [])
+        originals.append(next((other for other in earlier if np.array_equal(views[other], view)), index))
+        if originals[-1] == index:
+            earlier.append(index)
+    return originals
