@@ -89,3 +89,4 @@ def test_a_plain_run_imports_no_heavy_library():
     heavy |= {"ray", "rich", "torch"}
     assert "numpy" in modules
     assert modules & heavy == set()
+    assert [name for name in modules if "draft" in name or "row_cost" in name] == []

@@ -47,7 +47,7 @@ class Script:
         self.answers, self.asked = {}, []
         self._lock = threading.Lock()
 
-    def stream(self, prompt, system=None, **options):
+    def stream(self, prompt, system=None, draft=(), **options):
         page = prompt[0].shape[1] // 2 - 200
         return ScriptedStream(lambda: self._answer(page, prompt[1:], options))
 

@@ -27,7 +27,7 @@ class Scripted:
     def has_token(self, text):
         return self.family == "SmolVLM"
 
-    def stream(self, prompt, system=None, **options):
+    def stream(self, prompt, system=None, draft=(), **options):
         def result():
             self.asked.append((["<picture>" if not isinstance(p, str) else p for p in prompt], system, options))
             turn = self._answer(

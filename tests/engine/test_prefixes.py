@@ -120,8 +120,8 @@ def test_a_prefix_hit_copies_only_the_page_that_is_partly_filled(name, groups):
 @pytest.mark.parametrize("cache_mb", [0, 64])
 def test_a_long_answer_frees_the_pages_that_have_left_the_window(cache_mb):
     model = load(tiny.checkpoint("gemma-3"), cache_mb=cache_mb)
-    stream = model.stream("Talk.", max_tokens=400, ignore_eos=True)
-    model.ask("Keep it company.", max_tokens=330, ignore_eos=True)
+    stream = model.stream("Talk.", max_tokens=400, ignore_eos=True, speculate=False)
+    model.ask("Keep it company.", max_tokens=330, ignore_eos=True, speculate=False)
     state = stream._request.state
     held = {window: sum(map(bool, pages)) for window, pages in zip(state.layout.windows, state.pages, strict=True)}
     assert held[None] >= 330 / PAGE

@@ -104,7 +104,7 @@ def test_threads_that_read_close_and_drop_streams_disturb_nobody(name, short_sli
 def test_streams_share_steps(monkeypatch):
     model = load()
     steps = record_steps(model, monkeypatch)
-    streams = [model.stream(f"Question {number}", max_tokens=20, ignore_eos=True) for number in range(4)]
+    streams = [model.stream(f"Question {n}", max_tokens=20, ignore_eos=True, speculate=False) for n in range(4)]
     assert [len(stream.result().output_ids) for stream in streams] == [20] * 4
     assert steps[1:] == [[1, 1, 1, 1]] * 19
 

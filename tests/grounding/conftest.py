@@ -6,6 +6,7 @@ import tiny
 
 import visum
 from visum.engine.decoder_runner import DecoderRunner, Prediction
+from visum.engine.drafting.drafter import Kind
 
 
 @pytest.fixture(scope="session")
@@ -24,6 +25,13 @@ def load():
 @pytest.fixture(scope="session")
 def model(load):
     return load(precision="exact")
+
+
+@pytest.fixture
+def trusting(monkeypatch):
+    """Every window runs and all of its guesses are checked, however many have been wrong."""
+    monkeypatch.setattr("visum.engine.drafting.controller.Controller.learn", lambda controller, written: None)
+    monkeypatch.setattr("visum.engine.drafting.windows.WindowDrafter.kind", Kind(1.0))
 
 
 @pytest.fixture

@@ -85,7 +85,7 @@ def test_a_box_costs_one_pass_of_twelve_rows(model, script):
     assert spans[1].visible[5:].tolist() == [[0, copied + 1, -1], *[[0, copied + 7, copied]] * 6]
 
 
-def test_verified_mode_keeps_its_guesses_after_one_wrong_coordinate(model, script):
+def test_verified_mode_keeps_its_guesses_after_one_wrong_coordinate(model, script, trusting):
     spans = script(
         f"<box> {WHOLE}",
         "<1> <20> a a a a <box> <5> <6> <7> <8> </box>",
@@ -96,11 +96,11 @@ def test_verified_mode_keeps_its_guesses_after_one_wrong_coordinate(model, scrip
     assert spans[2].ids[:-6] == answer.output_ids[2:-1]
 
 
-def test_verified_mode_runs_at_most_two_frames_ahead(model, script):
-    wrong = "<9>", "<10>"
+def test_verified_mode_runs_at_most_two_frames_ahead(model, script, trusting):
     rows = 1, 6, 11, 10, 9, 8, 7, 6, 11
-    script(*([wrong[number % 2]] * count + ["<1>"] * 6 for number, count in enumerate(rows)))
-    assert model.ask("Hi", max_tokens=len(rows)).text == "<9><10>" * 4 + "<9>"
+    wrong = [f"<{10 + number}>" for number in range(len(rows))]
+    script(*([wrong[number]] * count + ["<1>"] * 6 for number, count in enumerate(rows)))
+    assert model.ask("Hi", stop=wrong[-1]).text == "".join(wrong[:-1])
 
 
 @pytest.mark.parametrize("mode", ["fast", "hybrid"])

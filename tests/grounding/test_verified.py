@@ -10,10 +10,12 @@ import tiny
 from safetensors.numpy import load_file, save_file
 
 from visum.api.convert import convert
-from visum.engine import box_decoding
+from visum.engine.drafting.windows import WindowDrafter
 
 PROMPT = [tiny.picture(84, 56), "Point to: the button."]
 LENGTH = 24
+
+pytestmark = pytest.mark.usefixtures("trusting")  # these models' windows are nearly always wrong
 
 
 @pytest.fixture(scope="module")
@@ -68,36 +70,27 @@ def slow(model, prompt=PROMPT, **options):
     return model.ask(prompt, decode="slow", **{"max_tokens": LENGTH} | options)
 
 
-def test_every_limit(random_model, monkeypatch):
-    guessed, next_draft = [], box_decoding._next_draft
-    monkeypatch.setattr(box_decoding, "_next_draft", lambda *a: guessed.append(next_draft(*a)) or guessed[-1])
+def test_every_limit(random_model):
     for limit in range(LENGTH + 1):
-        guessed.clear()
         verified = random_model.ask(PROMPT, max_tokens=limit, decode="verified")
         assert outcome(verified) == outcome(slow(random_model, max_tokens=limit))
         assert len(verified.output_ids) == limit
-    # The property was put to the test: many guesses were made, and few saved a pass.
-    assert sum(map(len, guessed)) > 3 * (LENGTH - verified.forward_passes) + 10
 
 
 def test_guesses_that_are_right_for_a_while(random_model, monkeypatch):
     """Any guesses at all, wrong from any place on, leave the answer as it is."""
-    whole, random = slow(random_model, max_tokens=60), np.random.default_rng(0)
-    written = 0
+    whole, random, written = slow(random_model, max_tokens=60), np.random.default_rng(0), []
 
-    def guess(token, unused, *_):
-        nonlocal written, guesses
-        written += len(guesses) - len(unused) + 1
-        guesses = whole.output_ids[written : written + random.integers(11)]
+    def guess(drafter, tokens):
+        written.extend(tokens)
+        drafter._expected = guesses = whole.output_ids[len(written) :][: random.integers(11)]
         if guesses and random.random() < 0.7:
             guesses[random.integers(len(guesses))] = int(random.integers(256))
-        return guesses
 
-    guesses = []
-    monkeypatch.setattr(box_decoding, "_next_draft", guess)
+    monkeypatch.setattr(WindowDrafter, "follow", guess)
     verified = random_model.ask(PROMPT, max_tokens=60)
     assert outcome(verified) == outcome(whole)
-    assert verified.forward_passes < 30
+    assert 20 < verified.accepted_tokens["windows"] < verified.draft_tokens["windows"]
 
 
 def test_the_end_of_the_context(load_random, random_model):

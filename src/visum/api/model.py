@@ -213,9 +213,8 @@ class Model:
             self._warn_of_long_encoding(prepared)
         prompt_ids = [family.placeholder if token == IMAGE_ROW else token for token in prepared.ids]
         writer = Writer(family, options, prompt_ids, self.context - len(prompt_ids), vocabulary, thinking)
-        request = Request(
-            prepared, writer, start_strategy(mode, writer, family.box_tokens), caches, thinking.transient_tokens
-        )
+        strategy = start_strategy(mode, family, options, prompt_ids, writer, self._decoder)
+        request = Request(prepared, writer, strategy, caches, thinking.transient_tokens)
         seconds = {"load": self._load_seconds, "preprocess": time.perf_counter() - started}
 
         def summarise() -> Answer:
@@ -232,6 +231,8 @@ class Model:
                 backend=dict(self.backend),
                 timings={f"{stage}_ms": round(1000 * s, 3) for stage, s in (seconds | request.seconds()).items()},
                 reasoning="".join(writer.thoughts),
+                draft_tokens=dict(writer.drafted),
+                accepted_tokens=dict(writer.accepted),
             )
             finished(writer.message_text(), answer.reasoning)
             return answer

@@ -18,7 +18,6 @@ from visum.engine.options import Options
 from visum.errors import ImageError, RequestError
 from visum.media.images import read_image
 from visum.media.pages import DEFAULT_DPI, Document, parse_pages
-from visum.media.pixels import Pixels
 
 
 class Answerer:
@@ -66,16 +65,15 @@ class Answerer:
         runner = Runner(self._parallel)
         open_document = lru_cache(2)(lambda row: Document(sources[row]))
 
-        def read(row: int, page: int) -> Pixels:
+        def answer_page(row: int, page: int) -> Line:
             if isinstance(sources[row], np.ndarray):
-                return read_image(sources[row])
-            return open_document(row).render(page, self._job.dpi)
+                return self._job.answer(self._model, runner, partial(read_image, sources[row]))
+            return self._job.answer_page(self._model, runner, partial(open_document, row), page)
 
         def answer(line: Line) -> Line:
             if "error" in line:
                 return line
-            pixels = partial(read, line["row"], line["page"])
-            return line | or_error("the picture", lambda: self._job.answer(self._model, runner, pixels))
+            return line | or_error("the picture", partial(answer_page, line["row"], line["page"]))
 
         return runner.map(answer, self._pages_of(sources))
 

@@ -12,6 +12,7 @@ from visum.checkpoint.folder import Checkpoint
 from visum.checkpoint.ollama import OllamaPair
 from visum.checkpoint.ollama_preset import Preset
 from visum.checkpoint.sources import GgufPair
+from visum.engine.options import SPEED_OPTIONS
 from visum.quantising.mixes import mix_name
 
 _CHECKPOINT_FILES = (
@@ -44,7 +45,7 @@ def job_settings(job: PageJob, source: Checkpoint | GgufPair, load: Mapping[str,
         "backend": _backend(load) if load["precision"] == "fast" else None,
         "modelfile": _modelfile(source.preset) if isinstance(source, OllamaPair) else None,
         **job.settings(),
-        "cache_prompt": None,  # it never changes an answer
+        **dict.fromkeys(SPEED_OPTIONS),
     }
     return {name: value for name, value in settings.items() if value is not None and value is not False}
 

@@ -12,7 +12,8 @@ from visum.api.grounding import task_prompt
 from visum.api.model import Model, plan_search
 from visum.api.runner import Runner
 from visum.api.stream import Stream
-from visum.engine.options import Options, check_options
+from visum.documents.drafts import ReadLayers, page_draft
+from visum.engine.options import Options, check_options, with_draft
 from visum.engine.results import Answer
 from visum.errors import ContextError, Error, RequestError
 from visum.grounding.query import Query, check_query
@@ -73,24 +74,27 @@ class Job:
             self._start(model, _BLANK_PICTURE).close()
 
     def answer_page(self, model: Model, runner: Runner, open_document: Callable[[], Document], page: int) -> Line:
-        return self.answer(model, runner, lambda: open_document().render(page, self.dpi))
+        return self.answer(
+            model, runner, lambda: open_document().render(page, self.dpi), lambda: [open_document().words(page)]
+        )
 
-    def answer(self, model: Model, runner: Runner, read: Callable[[], Pixels]) -> Line:
+    def answer(self, model: Model, runner: Runner, read: Callable[[], Pixels], text_layers: ReadLayers = list) -> Line:
         sizes = []
 
         def start() -> Stream:
             pixels = read()
             sizes.append((pixels.shape[1], pixels.shape[0]))
-            return self._start(model, pixels)
+            return self._start(model, pixels, text_layers)
 
         return self._line(model, runner.answer(start), sizes[0])
 
-    def _start(self, model: Model, pixels: Pixels) -> Stream:
+    def _start(self, model: Model, pixels: Pixels, text_layers: ReadLayers = list) -> Stream:
         if self.query:
             search = plan_search(model, self.query, self.options)
             return model.stream(search.prompt, [pixels], **search.options)
         parts = [pixels if part is None else part for part in self.prompt]
-        return model.stream(parts, system=self.system, raw=self.raw, **self.options)
+        options = with_draft(self.options, page_draft(self.options, text_layers))
+        return model.stream(parts, system=self.system, raw=self.raw, **options)
 
     def _line(self, model: Model, answer: Answer, size: tuple[int, int]) -> Line:
         """The keys that hold the answer about a picture of this width and height."""

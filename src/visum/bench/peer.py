@@ -46,7 +46,7 @@ def race(
     files += ["--chat-template", template] if template else []
     jinja = [] if template and "{" not in template else ["--jinja"]  # with it, llama.cpp takes a name for source
     question = ["--image", image, "-p", QUESTION, "-n", 1]
-    visum = [sys.executable, "-m", "visum", "run", "--json", *files, *own_flags]
+    visum = [sys.executable, "-m", "visum", "run", "--json", "--speculate", "off", *files, *own_flags]
     decoding = ["-m", pair.text.path, "-t", threads, "-p", 0, "-n", DECODED_TOKENS, "-d", 256, "-r", 1, "-fa", "0,1"]
     ours: list[Timed] = []
     theirs: list[Timed] = []

@@ -32,7 +32,7 @@ def measure(model: Model, picture: Bytes, rounds: int, image_max_tokens: int | N
         return model.ask(QUESTION, picture, max_tokens=1, temperature=0, image_max_tokens=image_max_tokens)
 
     def decode() -> Any:
-        return model.stream(FILLER, max_tokens=DECODED_TOKENS + 1, temperature=0, ignore_eos=True, decode="slow")
+        return model.stream(FILLER, max_tokens=DECODED_TOKENS + 1, temperature=0, ignore_eos=True, speculate=False)
 
     def decode_ms() -> float:
         answer = decode().result()

@@ -83,6 +83,8 @@ def add_generation_flags(parser: argparse.ArgumentParser) -> None:
     add("--image-max-tokens", type=_automatic_below(1), metavar="N", help="per picture; fewer are faster")
     modes = "how LocateAnything decodes boxes (default: verified)"
     add("--decode", choices=["slow", "fast", "hybrid", "verified"], help=modes)
+    speculate = "check several guessed tokens in each pass; the answer is the same (default: on)"
+    add("--speculate", type=_switch, metavar="on|off", help=speculate)
     _add_text_flag(add, ["-j", "--json-schema"], ["-jf", "--json-schema-file"], "SCHEMA", "answer in JSON that fits")
     _add_text_flag(add, ["--grammar"], ["--grammar-file"], "GRAMMAR", "answer within a GBNF or Lark grammar")
     think = "whether the model reasons before it answers (default: as its chat template says)"

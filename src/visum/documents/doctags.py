@@ -9,7 +9,7 @@ from PIL import Image
 
 from visum.documents.blocks import Block, Box, Cell, list_item, table_block
 
-_GRID = 500  # a place is given in this many steps across the page, and as many down
+GRID = 500  # a place is given in this many steps across the page, and as many down
 _PLACES = re.compile(r"<loc_(\d{1,9})>" * 4)
 _NUMBERED_TAG = re.compile(r"</?(?:(?:loc|key|value|link|section_header_level)_\d+|_[^<>]+_)>")
 _LESS_THAN = "\ufdd0"  # a noncharacter, which stands in for a "<" of the text while docling-core looks for tags
@@ -25,7 +25,7 @@ def read_doctags(answer: str, size: tuple[int, int]) -> tuple[list[Block], bool]
     tags = re.sub(r"<(?:fcel|ched|rhed|srow)>\s*(?=<)", "<ecel>", tags)  # or the next tag is taken for the cell's text
     tags = _close_last_container(_PLACES.sub(_proper_box, tags))
     # docling-core gives the places of list items only if it has a picture, and in that picture's pixels.
-    pages = DocTagsDocument.from_doctags_and_image_pairs([tags], [Image.new("L", (_GRID, _GRID))])
+    pages = DocTagsDocument.from_doctags_and_image_pairs([tags], [Image.new("L", (GRID, GRID))])
     try:
         document = DoclingDocument.load_from_doctags(pages)
     except (ValueError, LookupError):  # such as a table whose merged cells contradict each other
@@ -65,8 +65,8 @@ def _letters(text: str) -> int:
 
 def _proper_box(match: re.Match[str]) -> str:
     """docling-core fails on a figure whose corners are swapped or equal."""
-    x1, y1, x2, y2 = (min(int(step), _GRID) for step in match.groups())
-    left, top = min(x1, x2, _GRID - 1), min(y1, y2, _GRID - 1)
+    x1, y1, x2, y2 = (min(int(step), GRID) for step in match.groups())
+    left, top = min(x1, x2, GRID - 1), min(y1, y2, GRID - 1)
     return "".join(f"<loc_{step}>" for step in (left, top, max(x1, x2, left + 1), max(y1, y2, top + 1)))
 
 
@@ -132,5 +132,5 @@ def _shown(text: str) -> str:
 def _box(places: list[Any], size: tuple[int, int]) -> Box | None:
     if not any(places):
         return None
-    box, across, down = places[0].bbox, size[0] / _GRID, size[1] / _GRID
+    box, across, down = places[0].bbox, size[0] / GRID, size[1] / GRID
     return round(box.l * across), round(box.t * down), round(box.r * across), round(box.b * down)

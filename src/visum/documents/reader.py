@@ -10,10 +10,11 @@ from visum.documents.checks import is_blank, missing_share, without_repeats
 from visum.documents.pages import Page
 from visum.documents.recipe import Recipe
 from visum.documents.sheet import Ask, Layout, Sheet
-from visum.engine.options import Options
+from visum.engine.options import Options, speculates
 from visum.engine.results import Answer
 from visum.media.pages import Document
 from visum.media.pixels import Pixels
+from visum.media.words import TextLayer
 
 _MOST_MISSING = 0.25  # of the text layer. Good readings of dense pages miss a few per cent
 
@@ -45,6 +46,7 @@ class PageReader:
             name, pixels = document.name, document.render(number, self.dpi)
             size, blank = (pixels.shape[1], pixels.shape[0]), is_blank(pixels)
             text_layer = "" if blank else document.text_layer(number)
+            words = document.words(number) if text_layer and speculates(self.options) else TextLayer()
             del document, pixels
         if blank:
             return Page(name, number, size)
@@ -55,7 +57,7 @@ class PageReader:
             # With a seed, a resumed job is the uninterrupted one.
             change = retry | Options(seed=(self.options.get("seed") or 0) + index)
             options = self.recipe.options | self.options | change
-            sheet = Sheet(size, draw, self.drawing, self.ask, options, change, self.layout, sound)
+            sheet = Sheet(size, draw, self.drawing, self.ask, options, change, self.layout, sound, words)
             attempts.append(_judge(self.recipe.read(sheet), list(sheet.answers.values()), text_layer))
             if not attempts[-1].problem:
                 break

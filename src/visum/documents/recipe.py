@@ -9,6 +9,7 @@ import numpy as np
 
 from visum.documents.blocks import Content
 from visum.documents.dialects import from_markdown
+from visum.documents.drafts import PageDraft
 from visum.documents.sheet import Question, Sheet, fit
 from visum.engine.options import Options
 from visum.errors import RequestError
@@ -38,6 +39,7 @@ class Recipe:
     options: Options = field(default_factory=Options)
     retries: Sequence[Options] = ({"temperature": 0.3}, {"temperature": 0.6})  # what each further attempt changes
     needs: str | None = None  # a module of the `documents` extra
+    opening: str = ""  # what its answers usually begin with, as a draft
 
     def read(self, sheet: Sheet) -> Content:
         return self.parse(sheet.ask(self.question(sheet)).text, sheet.size)
@@ -49,7 +51,7 @@ class Recipe:
             page = np.ascontiguousarray(np.rot90(fit(sheet.draw(), self.long_side), quarter_turns))
             return [page if part is None else part for part in self.prompt]
 
-        return Question((self.name, quarter_turns), prompt, self.system)
+        return Question((self.name, quarter_turns), prompt, self.system, PageDraft([sheet.words], self.opening))
 
     def check(self) -> None:
         try:

@@ -11,6 +11,7 @@ from visum.documents.markdown import unfence
 from visum.documents.recipe import DOCLING_CORE, Recipe, Traits
 from visum.documents.regions import RegionRecipe, trim_formula
 from visum.documents.sheet import Ask, Layout, Sheet
+from visum.engine.options import Options, speculates
 from visum.errors import RequestError
 
 DOCLING_MODEL = "ibm-granite/granite-docling-258M"
@@ -35,7 +36,8 @@ def docling_layout(asking: Ask) -> Layout:
     """The boxes of a DocTags model. It has no way to give them without the text."""
 
     def layout(sheet: Sheet) -> tuple[list[Block], bool]:
-        answer = sheet.ask(DOCLING.question(sheet), asking, DOCLING.options | sheet.change)
+        switch = Options(speculate=speculates(sheet.options))
+        answer = sheet.ask(DOCLING.question(sheet), asking, DOCLING.options | sheet.change | switch)
         return read_doctags(answer.text, sheet.size)
 
     return layout
@@ -135,6 +137,8 @@ OLM_OCR = _OlmOcr(
     long_side=1288,
     options={"temperature": 0.1, "max_tokens": 8000},
     retries=[{"temperature": temperature} for temperature in (0.1, 0.2, 0.3, 0.5, 0.8, 0.9, 1.0)],
+    opening="---\nprimary_language: en\nis_rotation_valid: True\nrotation_correction: 0\nis_table: False\n"
+    "is_diagram: False\n---\n",
 )
 NANONETS = Recipe(
     "nanonets",

@@ -9,11 +9,14 @@ import numpy as np
 from visum.documents.blocks import FURNITURE, Block, Box, Content, list_item, table_block
 from visum.documents.checks import is_blank, without_repeats
 from visum.documents.dialects import dollar_math
+from visum.documents.drafts import PageDraft
 from visum.documents.markdown import read_markdown, unfence, write_markdown
 from visum.documents.recipe import DOCLING_CORE, Recipe
 from visum.documents.sheet import Question, Sheet, fit
 from visum.documents.tables import read_table
+from visum.documents.text_layer import part_of
 from visum.media.pixels import Pixels
+from visum.media.words import TextLayer
 
 _MARGIN = 0.004  # of the page's longer side: two steps of the DocTags grid, so that no letter is cut
 _UNREAD = ("picture", *FURNITURE)
@@ -37,7 +40,7 @@ class RegionRecipe(Recipe):
         crops = dict(zip(boxes, sheet.crop(_widened(box, margin) for box in boxes.values()), strict=True))
         # Given nothing to read, these models invent something.
         inked = [index for index, crop in crops.items() if crop.size and not is_blank(crop)]
-        questions = [self._about(layout[index], crops[index]) for index in inked]
+        questions = [self._about(layout[index], crops[index], _words(sheet, boxes[index], margin)) for index in inked]
         answers = dict(zip(inked, sheet.ask_together(questions), strict=True))
 
         blocks = []
@@ -50,12 +53,12 @@ class RegionRecipe(Recipe):
                 blocks.append(block)
         return Content(blocks, whole and layout == found, write_markdown(blocks, spans_as_html=True))
 
-    def _about(self, block: Block, crop: Pixels) -> Question:
+    def _about(self, block: Block, crop: Pixels, words: TextLayer) -> Question:
         def prompt() -> list[str | Pixels]:
             picture = self.prepare(fit(crop, self.long_side), block.kind)
             return [picture if part is None else self.prompts.get(block.kind, part) for part in self.prompt]
 
-        return Question((block.kind, block.box), prompt, self.system)
+        return Question((block.kind, block.box), prompt, self.system, PageDraft([words]))
 
     def _filled(self, block: Block, answer: str) -> Block | None:
         """The layout says what a block is, whatever marks the model puts around its text."""
@@ -79,6 +82,10 @@ class RegionRecipe(Recipe):
 def _widened(box: Box, margin: int) -> Box:
     left, top, right, bottom = box
     return left - margin, top - margin, right + margin, bottom + margin
+
+
+def _words(sheet: Sheet, box: Box, margin: int) -> TextLayer:
+    return part_of(sheet.words, [edge / side for edge, side in zip(_widened(box, margin), sheet.size * 2, strict=True)])
 
 
 def trim_formula(crop: Pixels, kind: str) -> Pixels:

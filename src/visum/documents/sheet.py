@@ -10,9 +10,11 @@ import numpy as np
 from PIL import Image
 
 from visum.documents.blocks import Block, Box
-from visum.engine.options import Options
+from visum.documents.drafts import PageDraft
+from visum.engine.options import Options, with_draft
 from visum.engine.results import Answer
 from visum.media.pixels import Pixels
+from visum.media.words import TextLayer
 
 LazyPrompt: TypeAlias = Callable[[], Sequence[str | Pixels]]  # called when there is room in memory for its pictures
 Ask: TypeAlias = Callable[[LazyPrompt, str | None, Options], Answer]  # with a system message
@@ -24,6 +26,7 @@ class Question(NamedTuple):
     key: Hashable  # the same in every attempt that asks the same
     prompt: LazyPrompt
     system: str | None = None
+    draft: PageDraft | None = None
 
 
 @dataclass
@@ -36,6 +39,7 @@ class Sheet:
     change: Options  # this attempt's alone
     layout: "Layout | None" = None
     sound: dict[Hashable, Answer] = field(default_factory=dict)  # from an attempt that failed elsewhere on the page
+    words: TextLayer = field(default_factory=TextLayer)  # only for drafts
     answers: dict[Hashable, Answer] = field(default_factory=dict)
 
     def ask(self, question: Question, asking: Ask | None = None, options: Options | None = None) -> Answer:
@@ -56,7 +60,9 @@ class Sheet:
             return [pixels[max(top, 0) : bottom, max(left, 0) : right].copy() for left, top, right, bottom in boxes]
 
     def _answer(self, question: Question, asking: Ask, options: Options) -> Answer:
-        return self.sound.get(question.key) or asking(question.prompt, question.system, options)
+        return self.sound.get(question.key) or asking(
+            question.prompt, question.system, with_draft(options, question.draft)
+        )
 
 
 # A page's blocks in reading order, and whether that is all of them. Their kinds and boxes count; texts are optional.

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import takewhile
 
 import numpy as np
 
-from visum.engine.decoder_runner import Prediction
+from visum.engine.decoder_runner import DecoderRunner, Prediction
 from visum.engine.frames import BLOCK, read_frame, use_frame
-from visum.engine.options import Options
+from visum.engine.options import Options, speculates
 from visum.engine.sampling import Distribution
 from visum.engine.strategies import NO_DRAFT, Draft, Strategy, one_by_one
 from visum.engine.writer import Writer
@@ -32,10 +31,16 @@ def choose_mode(family: Family, options: Options) -> str:
     return mode
 
 
-def start_strategy(mode: str, writer: Writer, vocabulary: BoxTokens | None) -> Strategy:
-    if vocabulary is None or mode == "slow":
+def start_strategy(
+    mode: str, family: Family, options: Options, prompt_ids: list[int], writer: Writer, decoder: DecoderRunner
+) -> Strategy:
+    if family.box_tokens and mode in ("fast", "hybrid"):
+        return _unchecked(writer, family.box_tokens, mode == "hybrid")
+    if not speculates(options) or writer.room <= 2:  # the first pass has no draft, and the last needs none
         return one_by_one(writer)
-    return _verified(writer, vocabulary) if mode == "verified" else _unchecked(writer, vocabulary, mode == "hybrid")
+    from visum.engine.drafting.strategy import open_drafters, speculate
+
+    return speculate(writer, open_drafters(family, options, mode, prompt_ids, writer), decoder)
 
 
 def with_block(span: Span, mask_token: int) -> Span:
@@ -54,6 +59,8 @@ def with_block(span: Span, mask_token: int) -> Span:
 
 def _distributions(writer: Writer, slots: Sequence[Prediction]) -> list[Distribution]:
     sampler = writer.sampler
+    for slot in slots:
+        slot.check()
     return [sampler.distribution(sampler.adjusted(slot.logits, writer.ids)) for slot in slots]
 
 
@@ -72,28 +79,3 @@ def _unchecked(writer: Writer, vocabulary: BoxTokens, hybrid: bool) -> Strategy:
             after = "token" if inside else "block" if token == vocabulary.box_end else "stop"
             if not writer.write(token, prediction, ends=after == "stop"):
                 return
-
-
-def _verified(writer: Writer, vocabulary: BoxTokens) -> Strategy:
-    """Every token is chosen from a causal row, as in slow mode. A block only drafts the tokens to check next."""
-    draft: list[int] = []
-    while True:
-        predictions = yield Draft(draft, 1 + len(draft) + BLOCK, partial(with_block, mask_token=vocabulary.mask))
-        for index, prediction in enumerate(predictions[:-BLOCK]):
-            token = writer.choose(prediction)
-            if not writer.write(token, prediction):
-                return
-            if index == len(draft) or token != draft[index]:
-                draft = _next_draft(token, draft[index:], predictions[-BLOCK:], vocabulary)
-                break
-
-
-def _next_draft(written: int, unused: list[int], slots: Sequence[Prediction], vocabulary: BoxTokens) -> list[int]:
-    """The `unused` draft tokens, and then the block's frame, were expected to start with the token just written."""
-    frame = takewhile(lambda token: token not in (vocabulary.null, vocabulary.end), (slot.best for slot in slots))
-    expected = [*unused, *frame] if len(unused) < BLOCK else unused  # never more than two frames ahead
-    if not expected:
-        return []
-    # One wrong coordinate says little against what follows it. Any other wrong token does.
-    near_miss = written in vocabulary.coordinates and expected[0] in vocabulary.coordinates
-    return expected[1:] if written == expected[0] or near_miss else []

@@ -38,6 +38,10 @@ class Constraint:
             _tokenizers[family] = LLTokenizer(family.tokenizer.to_json(), size, self._end_tokens[0])
         self._matcher = LLMatcher(_tokenizers[family], grammar, log_level=0)
         self._check()
+        self.tokens: list[int] = []  # those that the matcher has taken
+
+    def copy_matcher(self) -> LLMatcher:
+        return self._matcher.deep_copy()
 
     def allowed(self) -> NDArray[np.bool_]:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
@@ -49,6 +53,7 @@ class Constraint:
     def accept(self, token: int) -> None:
         if token not in self._end_tokens:
             self._matcher.consume_token(token)
+            self.tokens.append(token)
             self._check()
 
     def _check(self) -> None:

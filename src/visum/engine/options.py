@@ -2,15 +2,30 @@
 
 import math
 import numbers
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypedDict, cast, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, cast, get_args
 
 from visum.checkpoint.settings import Settings
 from visum.engine.template_arguments import check_arguments
 from visum.errors import RequestError
 
+if TYPE_CHECKING:
+    from visum.engine.drafting.drafter import Drafter
+    from visum.families.base import Family
+
 DecodeMode = Literal["slow", "fast", "hybrid", "verified"]
 MOST_STOP_STRINGS, LONGEST_STOP_STRING = 64, 1024
+MOST_DRAFTS = 16
+SPEED_OPTIONS = ("cache_prompt", "speculate", "draft")  # they change how soon an answer comes, and not the answer
+
+
+class DraftSource(ABC):
+    """What the `draft` option takes besides texts. It is no part of the public interface."""
+
+    @abstractmethod
+    def drafter(self, family: "Family") -> "Drafter":
+        """A new one, for one answer."""
 
 
 class Options(TypedDict, total=False):
@@ -39,6 +54,8 @@ class Options(TypedDict, total=False):
     cache_prompt: bool | None
     think: bool | None
     template_arguments: Mapping[str, Any] | None
+    speculate: bool | None
+    draft: str | Sequence[str | DraftSource] | None
 
 
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -56,7 +73,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "image_max_tokens": (int, 1, math.inf),
 }
 _TYPES: dict[str, type] = {"schema": Mapping, "grammar": str, "logit_bias": Mapping, "template_arguments": Mapping}
-_TYPES |= dict.fromkeys(("include_stop", "ignore_eos", "special", "cache_prompt", "think"), bool)
+_TYPES |= dict.fromkeys(("include_stop", "ignore_eos", "special", "cache_prompt", "think", "speculate"), bool)
 # generation_config.json's keys, with the option that each sets and transformers' default.
 SAMPLING_KEYS: dict[str, tuple[str, float]] = {
     "temperature": ("temperature", 1.0),
@@ -77,7 +94,7 @@ def check_number(name: str, value: Any, kind: type, least: float, most: float) -
 
 
 def check_options(options: Mapping[str, Any]) -> Options:
-    """The options that are set, each valid, with `stop` as a tuple. Needs no model."""
+    """The options that are set, each valid, with `stop` and `draft` as tuples. Needs no model."""
     if unknown := options.keys() - Options.__annotations__.keys():
         raise RequestError(
             f"there is no option {min(unknown)!r}. The options are {', '.join(Options.__annotations__)}."
@@ -98,6 +115,8 @@ def check_options(options: Mapping[str, Any]) -> Options:
         given["logit_bias"] = dict(map(_check_bias, given["logit_bias"].items()))
     if "stop" in given:
         given["stop"] = _check_stops(given["stop"])
+    if "draft" in given:
+        given["draft"] = _check_drafts(given["draft"])
     if arguments := check_arguments(given.pop("template_arguments", {})):
         given |= _with_think_apart(arguments, given.get("think"))
     return cast(Options, given)
@@ -140,6 +159,26 @@ def _check_stops(stop: Any) -> tuple[str, ...]:
     ):
         raise RequestError(f"stop takes up to {MOST_STOP_STRINGS} strings of 1 to {LONGEST_STOP_STRING} characters.")
     return stops
+
+
+def _check_drafts(draft: Any) -> tuple[str | DraftSource, ...]:
+    drafts = tuple(draft) if isinstance(draft, list | tuple) else (draft,)
+    if (
+        not all(isinstance(d, str | DraftSource) for d in drafts)
+        or sum(isinstance(d, str) for d in drafts) > MOST_DRAFTS
+    ):
+        raise RequestError(f"draft takes a string, or a list of up to {MOST_DRAFTS} strings.")
+    return drafts
+
+
+def speculates(options: Options) -> bool:
+    """By default it does, unless a `decode` mode is named that has a number of passes of its own."""
+    return bool(options.get("speculate", options.get("decode") in (None, "verified")))
+
+
+def with_draft(options: Options, source: DraftSource | None) -> Options:
+    """Checked options, with one more thing to draft from."""
+    return options | {"draft": (*(options.get("draft") or ()), source)} if source else options
 
 
 def with_sampling_defaults(options: Options, generation: Settings) -> Options:

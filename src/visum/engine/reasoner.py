@@ -39,6 +39,11 @@ class Reasoner:
     def is_open(self) -> bool:
         return self._splitter.is_open
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the constraint has yet to take hold."""
+        return self._waiting
+
     def stand_in(self, token: int) -> str | None:
         """What `split` needs in place of a control token that may be part of a marker."""
         return self._stand_ins.get(token) if self.is_open or self._splitter.stage is Stage.UNDECIDED else None

@@ -12,9 +12,8 @@ from visum.engine.decoder_runner import DecoderRunner, Prediction
 from visum.engine.prompt import PreparedPrompt, PromptImage
 from visum.engine.strategies import Strategy
 from visum.engine.writer import Writer
-from visum.errors import ModelError
 from visum.ops.span import Span
-from visum.ops.state import SequenceState
+from visum.ops.state import Mark, SequenceState
 from visum.ops.tensor import Floats
 
 
@@ -40,6 +39,7 @@ class Request:
         self._draft = next(strategy)
         self._chunk_end = 0  # of the prompt, in the step that is under way
         self._causal_end = 0  # of that step's tokens
+        self._mark: Mark | None = None  # from before that step, if some of its rows may be rejected
         self.prompt_length = len(prompt.ids)
         # Where another question about the same pictures would part from this one, and where the next turn would.
         self._branch_points = prompt.runs[-1].end if prompt.runs else 0, self.prompt_length - transient_tokens
@@ -116,6 +116,7 @@ class Request:
         else:
             ids = [*ids, *self._draft.tokens]
             self._causal_end = start + len(ids)
+            self._mark = None if self._draft.wanted == 1 else self.state.mark()
             span = self._draft.extend(
                 Span(self.state, ids, self._draft.wanted, image_rows, prompt.positions(start, len(ids)))
             )
@@ -124,8 +125,6 @@ class Request:
 
     def absorb(self, predictions: list[Prediction]) -> None:
         """Take the result of the step that read the last span."""
-        if not all(math.isfinite(prediction.log_total) for prediction in predictions):
-            raise ModelError("the model computed values that are not numbers. Its weights are probably damaged.")
         if self._chunk_end < self.prompt_length:
             self._settle(snapshot=True, lasting=self._chunk_end in self._branch_points)
             self.report_prefill(0)  # a quick step never pauses to report
@@ -136,8 +135,9 @@ class Request:
             self._draft = self._strategy.send(predictions)
         except StopIteration:
             finished = True
-        if self.state.length > (kept := min(self._settled, self._causal_end)):
-            self.state.rewind(kept)  # over rejected draft tokens, and any rows that the draft added after them
+        if self._mark and self.state.length > (kept := min(self._settled, self._causal_end)):
+            self.state.reject(kept, self._mark)  # wrong draft tokens, and any rows that the draft added after them
+        self._mark = None
         self._settle(snapshot=finished or self.passes == 1)
         if self.passes == 1:
             # The state is shared while it grows: the prompt's part of it never changes again.
@@ -158,6 +158,7 @@ class Request:
             if self.phase is not Phase.WAIT:
                 state = self.state
                 del self.state
+                self._mark = None
                 if self.error is None and state.length and self.caches.prefixes.budget:
                     keys = np.concatenate([self._keys, np.array(self.writer.ids, np.int64)])
                     self.caches.prefixes.put(keys[: min(state.length, self._settled)], self.prompt_length, state)

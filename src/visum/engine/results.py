@@ -1,6 +1,6 @@
 """What a request gives back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length", "loop"]
@@ -36,3 +36,5 @@ class Answer:
     backend: dict[str, str]  # what ran each stage
     timings: dict[str, float]  # in milliseconds
     reasoning: str = ""  # what the model thought first. `output_ids` and `logprobs` cover it too
+    draft_tokens: dict[str, int] = field(default_factory=dict)  # guesses that a pass checked, by drafter
+    accepted_tokens: dict[str, int] = field(default_factory=dict)  # those of them that were right

@@ -3,6 +3,7 @@
 Only the engine's thread calls these methods, but for `submit`.
 """
 
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ class _Encoding:
 class _Step:
     spans: dict[Request, Span]
     work: Work[list[list[Prediction]]]
+    seconds: float | None  # spent on it so far, if it is timed
 
 
 class Scheduler:
@@ -115,16 +117,29 @@ class Scheduler:
                     rows[request] = spare
                     spare -= request.prompt_rows_left
         spans = {r: span for r, most in rows.items() if not r.error and (span := self._attempt([r], r.next_span, most))}
-        return _Step(spans, self._decoder.step(list(spans.values()))) if spans else None
+        if not spans:
+            return None
+        timed = False
+        if self._decoder.has_speculated:
+            prompts = [span.rows for request, span in spans.items() if request.phase is Phase.PREFILL]
+            answers, timed = len(spans) - len(prompts), not prompts
+            self._decoder.row_cost.sharers = answers + sum(prompts) if answers else len(prompts)
+        return _Step(spans, self._decoder.step(list(spans.values())), 0.0 if timed else None)
 
     def _advance_step(self, step: _Step) -> None:
+        started = 0.0 if step.seconds is None else time.perf_counter() - step.seconds
         try:
             share = next(step.work)
         except StopIteration as finished:
             self._step = None
+            if step.seconds is not None:
+                rows = sum(span.rows for span in step.spans.values())
+                self._decoder.row_cost.record(len(step.spans), rows, time.perf_counter() - started)
             for request, predictions in zip(step.spans, finished.value, strict=True):
                 self._attempt([request], request.absorb, predictions)
         else:
+            if step.seconds is not None:
+                step.seconds = time.perf_counter() - started
             for request, span in step.spans.items():
                 if request.phase is Phase.PREFILL:
                     request.report_prefill(share * span.rows)

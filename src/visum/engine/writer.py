@@ -1,6 +1,7 @@
 """An answer in the making: which token comes next, its text, and when to stop."""
 
-from collections import deque
+from collections import Counter, deque
+from typing import TYPE_CHECKING
 
 from visum.engine.decoder_runner import Prediction
 from visum.engine.generation import LogitRules, check_sampler, default_limit
@@ -13,6 +14,9 @@ from visum.engine.thinking import Thinking
 from visum.errors import RequestError
 from visum.families.base import Family
 from visum.text.stops import StopScanner
+
+if TYPE_CHECKING:
+    from visum.engine.constraints import Constraint
 
 
 class Writer:
@@ -32,12 +36,12 @@ class Writer:
         self._decoder = family.tokenizer.text_decoder()
         self._stop_strings = options.get("stop") or ()
         self._stops = StopScanner(self._stop_strings, include=bool(options.get("include_stop")))
-        constraint = None
+        self.constraint: Constraint | None = None
         if options.keys() & {"schema", "grammar"}:
             from visum.engine import constraints
 
-            constraint = constraints.Constraint(options, family, vocabulary)
-        self._reasoner = Reasoner(family, thinking, constraint, vocabulary)
+            self.constraint = constraints.Constraint(options, family, vocabulary)
+        self.reasoner = Reasoner(family, thinking, self.constraint, vocabulary)
         check_sampler(family.generation, options)
         rules = LogitRules(family.generation, prompt_ids, vocabulary, family.end_tokens)
         if rules and (mode := options.get("decode")) in ("fast", "hybrid"):
@@ -49,22 +53,30 @@ class Writer:
         self.texts: list[str] = []
         self.thoughts: list[str] = []
         self.unread: deque[Piece] = deque()
+        self.drafted: Counter[str] = Counter()  # tokens, by drafter
+        self.accepted: Counter[str] = Counter()
         self.finish_reason: FinishReason | None = None if self._limit else "length"
 
+    @property
+    def room(self) -> int:
+        """The most tokens that may still be written."""
+        return self._limit - len(self.ids)
+
     def choose(self, prediction: Prediction) -> int:
-        return self.sampler.choose(prediction, self.ids, self._reasoner.allowed())
+        prediction.check()  # here, and not for a whole pass: what follows a wrong draft token does not count
+        return self.sampler.choose(prediction, self.ids, self.reasoner.allowed())
 
     def write(self, token: int, prediction: Prediction, *, ends: bool | None = None) -> bool:
         """Append a token, and say whether the answer goes on. `ends` overrides the test for an end token."""
         family, tokenizer = self._family, self._family.tokenizer
-        self._reasoner.accept(token)
+        self.reasoner.accept(token)
         is_end = token in family.end_tokens
         self.ids.append(token)
         hidden = is_end or (tokenizer.is_control(token) and tokenizer.piece_of(token) not in family.answer_tokens)
-        if marker := self._reasoner.stand_in(token):
-            thought, decoded = self._reasoner.split(self._decoder.flush() + marker)
+        if marker := self.reasoner.stand_in(token):
+            thought, decoded = self.reasoner.split(self._decoder.flush() + marker)
         else:
-            thought, decoded = self._reasoner.split("" if hidden and not self._special else self._decoder.push(token))
+            thought, decoded = self.reasoner.split("" if hidden and not self._special else self._decoder.push(token))
         self._decoded_length += len(decoded)
         if hidden and decoded and not marker:
             spelling = tokenizer.token_bytes(token).decode(errors="replace")
@@ -75,7 +87,7 @@ class Writer:
         is_stop = hidden and tokenizer.piece_of(token) in self._stop_strings  # the text would never show it
         if (
             self._stops.stopped
-            or (is_stop and not (marker or self._reasoner.is_open))
+            or (is_stop and not (marker or self.reasoner.is_open))
             or (is_end if ends is None else ends)
         ):
             reason = "stop"
@@ -84,7 +96,7 @@ class Writer:
         elif len(self.ids) == self._limit:
             reason = "length"
         if reason and not self._stops.stopped:
-            last_thought, decoded = self._reasoner.split(self._decoder.flush(), last=True)
+            last_thought, decoded = self.reasoner.split(self._decoder.flush(), last=True)
             thought += last_thought
             text += self._stops.push(decoded)
             text += self._stops.flush()

@@ -5,10 +5,10 @@ import re
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain
-from typing import BinaryIO, Protocol, Self
+from typing import TYPE_CHECKING, BinaryIO, Protocol, Self
 
 from visum.errors import ImageError, RequestError
 from visum.media.files import FileSource, check_readable, detect_format, display_name, open_file
@@ -17,6 +17,9 @@ from visum.media.pixels import Pixels
 from visum.media.resolution import DEFAULT_DPI as DEFAULT_DPI
 from visum.media.resolution import PreferredDpi as PreferredDpi
 from visum.media.resolution import check_dpi as check_dpi
+
+if TYPE_CHECKING:
+    from visum.media.words import TextLayer
 
 _RANGE = re.compile(r"\s*([0-9]{1,18})\s*(?:(-)\s*([0-9]{1,18})?\s*)?")
 
@@ -147,6 +150,14 @@ class Document:
         """The text that a PDF page holds as characters, in the file's own order. Empty for a scan or a picture."""
         with self._reading(page) as name:
             return self._pdf.text_layer(page - 1, name) if self._pdf else ""
+
+    def words(self, page: int) -> "TextLayer":
+        """The same text with its places. It only ever serves as a draft, so what cannot be read is left out."""
+        from visum.media.words import TextLayer
+
+        with self._reading(page) as name, suppress(ImageError):
+            return self._pdf.words(page - 1, name) if self._pdf else TextLayer()
+        return TextLayer()
 
     def abort(self) -> None:
         """From any thread, and at once: makes the drawing of a PDF page, now or later, raise an ImageError."""

@@ -12,6 +12,7 @@ from visum.errors import ImageError
 from visum.media.files import MAX_PAGES, file_size
 from visum.media.pixels import MAX_PIXELS, MAX_SIDE, Pixels
 from visum.media.resolution import FITTED_PIXELS, PreferredDpi
+from visum.media.words import TextLayer, Word
 from visum.media.worker import OUT_OF_TIME, Header, Worker, WorkerDied, Workers
 
 # For one page. Its pixels add to both.
@@ -73,6 +74,11 @@ class PdfPages:
     def text_layer(self, index: int, name: str) -> str:
         self._count_page()
         return str(self._call("read_text", name, index=index)[0]["text"])
+
+    def words(self, index: int, name: str) -> TextLayer:
+        self._count_page()
+        words, width, height = self._call("read_words", name, index=index)[0]["layer"]
+        return TextLayer([Word(*word) for word in words], width, height)
 
     def abort(self) -> None:
         with self._worker_lock:

@@ -12,6 +12,7 @@ from pypdfium2 import raw
 from visum.errors import ImageError
 from visum.media.pdf_flaws import find_flaws
 from visum.media.pdf_syntax import ends_mid_way, may_have_user_units, user_unit
+from visum.media.pdf_words import read_words
 from visum.media.worker import Header, Parent, ParentsFile, growing_by_at_most
 
 Reply = tuple[Header, Any]
@@ -81,6 +82,10 @@ class OpenPdf:
         with closing(self._load(index)) as page, closing(page.get_textpage()) as text:
             # PDFium joins a word that is broken across lines, and leaves this mark for the hyphen.
             return {"text": text.get_text_bounded().replace("\r\n", "\n").replace("\x02", "")}, b""
+
+    def read_words(self, index: int) -> Reply:
+        with closing(self._load(index)) as page, closing(page.get_textpage()) as text:
+            return {"layer": read_words(page, text)}, b""
 
     def _load(self, index: int) -> Any:
         with growing_by_at_most(_PARSING_MEMORY + _PARSING_MEMORY_PER_BYTE * self._file.seek(0, os.SEEK_END)):

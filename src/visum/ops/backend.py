@@ -70,6 +70,9 @@ class Backend(ABC):
     capabilities: Capabilities
     patches_per_call = 1024  # views share an encoder call up to this many patches
     rows_per_step = 512  # a prompt is read in chunks of this many rows
+    draft_rows = 32  # the most that one sequence has in a step that checks a draft
+    row_cost = 0.1  # roughly what a further row adds to a decoder step, as a share of it
+    batch_invariant = False  # whether a row's result is the same to the bit, whatever rows are beside it
 
     def declines(self, op: Op) -> str | None:
         """What the op needs that this back end lacks, or None. It never runs something similar instead."""

@@ -3,11 +3,13 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeAlias
 
 from visum.ops.program import KvSlot, Program, RecurrentSlot
 
 MOST_SNAPSHOTS = 4  # of one sequence
+
+Mark: TypeAlias = tuple[int, Any]  # a length, and the recurrent state there
 
 
 @dataclass(frozen=True)
@@ -140,6 +142,21 @@ class SequenceState:
         for group, pages in enumerate(self.pages):
             if None in pages[(filled := -(-length // self._page_size)) :]:
                 self._replace(group, filled, [])
+
+    def mark(self) -> Mark:
+        """Before a step that has draft rows, for `reject`."""
+        return self.length, self.recurrent
+
+    def reject(self, length: int, mark: Mark) -> None:
+        """Forget that step's rows from `length` on, before any `trim` or `snapshot`.
+
+        A recurrent array cannot be cut, and one for each row would cost more than the rows do. So such a state goes
+        back to the mark, and the next step reads the good rows again.
+        """
+        if self.layout.recurrent:
+            self.length, self.recurrent = mark
+        else:
+            self.rewind(length)
 
     def fork(self, length: int) -> Self:
         """An independent state of the first `length` positions. Nothing is copied."""

@@ -8,7 +8,9 @@ from starlette.responses import Response, StreamingResponse
 
 from visum.api.model import Model
 from visum.api.stream import Stream
+from visum.documents.drafts import page_draft
 from visum.engine.messages import Message
+from visum.engine.options import with_draft
 from visum.engine.results import Answer, Piece
 from visum.server import settings as limits
 from visum.server.completions import StreamedReply, WholeReply
@@ -65,7 +67,8 @@ async def _submit(
         with attachments.decoded():
             prompt = [_earlier(service.model, turn) for turn in turns[:-1]] + [_message(turns[-1])]
             cached = request.cache_prompt is not False
-            return [service.open(prompt, for_choice(options, index), cached=cached) for index in indices]
+            drafting = with_draft(options, page_draft(options, attachments.text_layers))
+            return [service.open(prompt, for_choice(drafting, index), cached=cached) for index in indices]
 
     job = service.submit(ticket, Work(open_streams, describe, attachments.abandon, choices))
     await job.read()

@@ -25,6 +25,7 @@ def read_options(request: Generation, defaults: Options) -> Options:
     if isinstance(request, ChatRequest):
         given["top_logprobs"], given["include_stop"] = request.top_logprobs, request.include_stop_str_in_output
         given["special"] = None if request.skip_special_tokens is None else not request.skip_special_tokens
+        given["draft"] = request.prediction and "".join(part.text for part in request.prediction.content)
     options: dict[str, Any] = dict(defaults)
     for name, value in given.items():
         with blaming(name):

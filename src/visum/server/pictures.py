@@ -7,7 +7,7 @@ import math
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -17,6 +17,7 @@ from visum.errors import ImageError
 from visum.media.files import detect_format
 from visum.media.pages import DEFAULT_DPI, Document, PageRanges, check_dpi, parse_pages
 from visum.media.pixels import Pixels
+from visum.media.words import TextLayer
 from visum.server import settings as limits
 from visum.server.budget import PixelBudget
 from visum.server.download import download
@@ -47,6 +48,7 @@ class Attachments(list[Attachment]):
         self._abandoned = threading.Event()
         self._reading: Document | None = None
         self._deadline = 0.0
+        self._chosen: dict[Attachment, list[int]] = {}  # each one's pages
 
     def add_image(self, url: str, param: str) -> Attachment:
         number = 1 + sum(not attachment.paged for attachment in self)
@@ -82,12 +84,12 @@ class Attachments(list[Attachment]):
     @contextmanager
     def decoded(self) -> Iterator[None]:
         self._deadline = time.monotonic() + limits.DECODE_SECONDS
-        chosen, pixels = self._measure()
+        self._chosen, pixels = self._measure()
         measured = time.monotonic()
         with _BUDGET.reserved(pixels, self._check_wanted):
             self._deadline += time.monotonic() - measured  # the wait is not this request's fault
             try:
-                for attachment, pages in chosen.items():
+                for attachment, pages in self._chosen.items():
                     with self._open(attachment) as document:
                         for page in self._in_time(pages, attachment):
                             attachment.pixels.append(document.render(page, attachment.dpi))
@@ -96,6 +98,16 @@ class Attachments(list[Attachment]):
             finally:
                 for attachment in self:
                     attachment.pixels = []
+
+    def text_layers(self) -> list[TextLayer]:
+        """Inside `decoded`: the words of each page of the files, for as long as the time for decoding lasts."""
+        layers = []
+        for attachment in filter(lambda attachment: attachment.paged, self):
+            with suppress(Refusal), self._open(attachment) as document:
+                for page in self._in_time(self._chosen[attachment], attachment):
+                    layers.append(document.words(page))
+        self._check_wanted()
+        return layers
 
     def _measure(self) -> tuple[dict[Attachment, list[int]], int]:
         """Each one's pages, and the pixels of them all, before any is decoded."""

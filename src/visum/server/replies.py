@@ -43,11 +43,17 @@ class PromptDetails(TypedDict):
     image_tokens: int
 
 
+class CompletionDetails(TypedDict):
+    accepted_prediction_tokens: int
+    rejected_prediction_tokens: int
+
+
 class Usage(TypedDict):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptDetails
+    completion_tokens_details: CompletionDetails
 
 
 class Timings(TypedDict):
@@ -58,6 +64,8 @@ class Timings(TypedDict):
     predicted_n: int
     predicted_ms: float
     predicted_per_second: float
+    draft_n: int
+    draft_n_accepted: int
 
 
 class Completion(TypedDict):
@@ -127,11 +135,17 @@ def usage(answers: Sequence[Answer]) -> Usage:
     """The choices share one prompt."""
     first, written = answers[0], sum(len(answer.output_ids) for answer in answers)
     cached = min(answer.cached_tokens for answer in answers)
+    drafted = sum(answer.draft_tokens.get("text", 0) for answer in answers)
+    accepted = sum(answer.accepted_tokens.get("text", 0) for answer in answers)
     return {
         "prompt_tokens": len(first.prompt_ids),
         "completion_tokens": written,
         "total_tokens": len(first.prompt_ids) + written,
         "prompt_tokens_details": {"cached_tokens": cached, "image_tokens": first.image_tokens},
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": accepted,
+            "rejected_prediction_tokens": drafted - accepted,
+        },
     }
 
 
@@ -147,4 +161,6 @@ def timings(answer: Answer) -> Timings:
         "predicted_n": written,
         "predicted_ms": writing,
         "predicted_per_second": round(1000 * (written - 1) / writing, 2) if writing else 0,
+        "draft_n": sum(answer.draft_tokens.values()),
+        "draft_n_accepted": sum(answer.accepted_tokens.values()),
     }

@@ -88,6 +88,15 @@ class ChatMessage(Strict):
         return given
 
 
+class Prediction(Strict):
+    type: Literal["content"]
+    content: Annotated[
+        list[TextPart],
+        Field(fail_fast=True),
+        BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart]),
+    ]
+
+
 class NamedSchema(Strict):
     schema_: dict[str, Any] | None = Field(None, alias="schema")
 
@@ -131,6 +140,7 @@ class Generation(Strict):
     ignore_eos: bool | None = None
     image_max_tokens: int | None = None
     decode: DecodeMode | None = None
+    speculate: bool | None = None
     cache_prompt: bool | None = None
     think: bool | None = None
     reasoning_effort: str | None = Field(None, max_length=100, description="none is off; any other level is on")
@@ -150,6 +160,7 @@ class ChatRequest(Generation):
     response_format: ResponseFormat | None = None
     json_schema: dict[str, Any] | None = None
     grammar: str | None = None
+    prediction: Prediction | None = Field(None, description="Text that the answer may repeat. It changes only the time")
     skip_special_tokens: bool | None = Field(None, description="false keeps all control tokens. DocTags always stay")
     include_stop_str_in_output: bool | None = None
     add_generation_prompt: bool | None = Field(None, description="If given, it must agree with the last message")

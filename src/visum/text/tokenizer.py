@@ -4,6 +4,7 @@ import gc
 import json
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import tokenizers
@@ -110,6 +111,16 @@ class Tokenizer:
         if limit is not None and sum(map(len, stretches)) > max(limit // 2, _SLICE):
             self._refuse_overlong(stretches, limit)
         return [self._encode_stretch(stretch, first=index == 0) for index, stretch in enumerate(stretches)]
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """The ids of a text that goes on from other tokens, and so gets no space in front. Control tokens count."""
+        if not self._adds_space:
+            return self._encode(text)
+        return self._encode(f"\0{text}")[len(self._encode("\0")) :]  # no entry joins a NUL to what follows it
+
+    @cached_property
+    def _adds_space(self) -> bool:
+        return b"".join(map(self.token_bytes, self._encode("a"))).startswith(b" ")
 
     def _refuse_overlong(self, stretches: Sequence[str], limit: int) -> None:
         count = 0

@@ -44,6 +44,8 @@ _SHARE_OF_CEILING = 0.6  # that a tower reaches
 
 
 class CpuBackend(HostBackend):
+    batch_invariant = True
+
     def __init__(
         self,
         precision: Precision,

@@ -4,6 +4,7 @@ import time
 
 import torch
 
+from visum.backends.torch.batches import SHORT_SPAN
 from visum.backends.torch.cards import find_gpu
 from visum.backends.torch.device import Device
 from visum.backends.torch.executable import TorchExecutable
@@ -54,6 +55,9 @@ class TorchBackend(Backend):
         self.name = f"torch/{self.device.place}"
         self.patches_per_call = self.device.sizes.patches_per_call
         self.rows_per_step = self.device.sizes.rows_per_step
+        self.draft_rows = SHORT_SPAN
+        if self.device.place.type != "cpu":
+            self.row_cost = 0.02
         self._rate: float | None = None
 
     def declines(self, op: Op) -> str | None:

@@ -1,0 +1,59 @@
+"""Drafts from a schema or a grammar: the tokens that it forces, and the model's own punctuation between them."""
+
+from collections.abc import Sequence
+
+from visum.engine.constraints import Constraint
+from visum.engine.drafting.drafter import Drafter, Guess, Kind
+from visum.engine.reasoner import Reasoner
+from visum.text.tokenizer import Tokenizer
+
+_FORCED, _HABIT = Kind(0.95), Kind(0.7)
+_JSON_HABITS = {b'"': '":', b'":': ' "', b'",': ' "', b",": ' "'}
+_LONGEST = 32  # tokens
+
+
+class GrammarDrafter(Drafter):
+    """It runs ahead on a matcher of its own, so that nothing it does can touch the answer's."""
+
+    name = "grammar"
+
+    def __init__(self, tokenizer: Tokenizer, constraint: Constraint, reasoner: Reasoner) -> None:
+        self._tokenizer, self._constraint, self._reasoner = tokenizer, constraint, reasoner
+        self._matcher = constraint.copy_matcher()
+        self._followed = 0
+        # What was written where the grammar left a choice, by the bytes that had to come or else by the last token.
+        self._habits = {cue: token for cue, text in _JSON_HABITS.items() for token in self._whole(text)}
+
+    def follow(self, tokens: Sequence[int]) -> None:
+        taken = self._constraint.tokens  # without those of the reasoning
+        for index in range(self._followed, len(taken)):
+            if _is_punctuation(self._tokenizer.token_bytes(taken[index])) and (cue := self._cue(taken[index - 1])):
+                self._habits[cue] = taken[index]
+            self._matcher.consume_token(taken[index])
+        self._followed = len(taken)
+
+    def propose(self) -> list[Guess]:
+        matcher, taken = self._matcher, self._constraint.tokens
+        guesses: list[Guess] = []
+        while len(guesses) < _LONGEST and not (self._reasoner.is_waiting or matcher.is_stopped()):
+            tokens, kind = matcher.compute_ff_tokens()[:_LONGEST], _FORCED
+            if not tokens and taken and (cue := self._cue(guesses[-1][0] if guesses else taken[-1])) in self._habits:
+                tokens, kind = [self._habits[cue]], _HABIT
+            if not (count := matcher.try_consume_tokens(tokens) if tokens else 0):
+                break
+            guesses += ((token, kind) for token in tokens[:count])
+        if guesses:
+            matcher.rollback(len(guesses))  # where a grammar cannot, the matcher stops, and so do its drafts
+        return guesses
+
+    def _cue(self, last: int) -> bytes:
+        cue = self._matcher.compute_ff_bytes() or self._tokenizer.token_bytes(last)
+        return cue if _is_punctuation(cue) else b""
+
+    def _whole(self, text: str) -> list[int]:
+        tokens = self._tokenizer.encode_continuation(text)
+        return tokens if len(tokens) == 1 else []
+
+
+def _is_punctuation(text: bytes) -> bool:
+    return text.isascii() and not any(chr(byte).isalnum() for byte in text)
