@@ -92,10 +92,10 @@ def random_options(draw):
     return options | draw.choice(sampling) | draw.choice(penalties) | draw.choice(endings)
 
 
-@pytest.mark.parametrize("name", tiny.NAMES)
-def test_random_drafts_leave_every_family_s_answer_as_it_is(name):
-    draw = random.Random(name)
-    model, accepted, drafted = loaded(name, draw.choice(["fast", "exact"])), 0, 0
+@pytest.mark.parametrize(("name", "kv_cache"), [*((name, None) for name in tiny.NAMES), ("gemma-3", "int8")])
+def test_random_drafts_leave_every_family_s_answer_as_it_is(name, kv_cache):
+    draw, accepted, drafted = random.Random(name), 0, 0
+    model = loaded(name, kv_cache=kv_cache) if kv_cache else loaded(name, draw.choice(["fast", "exact"]))
     for trial in range(3):
         options = random_options(draw) if trial else {"max_tokens": LENGTH, "ignore_eos": True}
         expected, plain = run(model, speculate=False, **options)
