@@ -13,7 +13,7 @@ constexpr int64_t TASK_WEIGHT_BYTES = 256 << 10;
 // Many rows are cut into bands of about this many. A thread then mostly reads the rows that it has itself encoded.
 constexpr int64_t BAND_ROWS = 240;
 constexpr int TASKS_PER_THREAD = 12;
-constexpr int64_t FEW_ROWS = 24;  // all of them go through one panel before the next is read
+constexpr int64_t FEW_ROWS = 36;  // all of them go through one panel before the next is read
 
 class Gemm {
   public:
