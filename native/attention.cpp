@@ -10,6 +10,7 @@ namespace {
 constexpr int TASK_QUERIES = 8 * TILE_ROWS;  // they take a chunk's pages in turn, while those are in the nearest caches
 constexpr int TASK_APPENDS = 64;             // of one head's rows
 constexpr int TASKS_PER_THREAD = 4;
+constexpr int64_t MOST_PARTIAL_BYTES = 48 << 20;  // beyond it there are many queries, and they make the tasks
 
 struct Operands {
     Value queries, keys, values, out;  // no keys: another layer has appended them
@@ -49,7 +50,9 @@ class Attending {
             tasks += batches_of(sequence) * op_.kv_heads, longest = std::max(longest, sequence.chunks);
         }
         // Decoding has few queries, so the keys are split too.
-        if (run.threads() > 1) splits_ = std::min(longest, divide_up(TASKS_PER_THREAD * run.threads(), tasks));
+        if (run.threads() > 1 && partials_ * flash.partial_bytes <= MOST_PARTIAL_BYTES) {
+            splits_ = std::min(longest, divide_up(TASKS_PER_THREAD * run.threads(), tasks));
+        }
     }
 
     int64_t shared_bytes() const { return splits_ > 1 ? partials_ * flash_.partial_bytes : 0; }
@@ -218,7 +221,7 @@ std::vector<Sequence> checked_sequences(const Call& call, const CachedAttention&
             if (seen.first < 0 || seen.first >= seen.end || seen.end > end) throw BadIndex{};
             first = std::min<int64_t>(first, seen.first);
         }
-        if (span->length < 0 || end_page > span->page_count) throw BadIndex{};
+        if (span->length < 0 || span->rows < 1 || end_page > span->page_count) throw BadIndex{};
         if (std::find(pages + first / PAGE, pages + end_page, nullptr) != pages + end_page) throw BadIndex{};
     }
     return sequences;

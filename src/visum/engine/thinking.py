@@ -61,7 +61,8 @@ def render_thinking(
     opened = block is not None and closing not in block
     takes_effort = "reasoning_effort" in given and "reasoning_effort" in template.source
     if think and not (switched or opened or takes_effort or thought is not None):
-        raise RequestError(f"thinking cannot be turned on: {_why_no_switch(family, raw)}. Leave out --think (think).")
+        option = "--reasoning-effort" if "reasoning_effort" in given else "--think (think)"
+        raise RequestError(f"thinking cannot be turned on: {_why_no_switch(family, raw)}. Leave out {option}.")
     if think is False and (thought is not None or (raw and opened)):
         raise RequestError("thinking is off, and the prompt ends inside reasoning. Leave out --think (think).")
     if not opening:

@@ -209,14 +209,20 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "visum_resample": (c_int32, c_void_p, c_void_p, *[c_int32] * 3, c_void_p, c_void_p, *[c_int32] * 3, c_void_p),
     "visum_measure_ceiling": (c_double, c_void_p, c_int32),
 }
+_STAMPS: dict[str, tuple[int, int]] = {}
+
+
+def build_stamp(instruction_set: str) -> tuple[int, int]:
+    """It tells one build of a loaded library from another."""
+    return _STAMPS[instruction_set]
 
 
 @functools.cache
 def open_library(instruction_set: str) -> ctypes.CDLL:
     folder = os.environ.get("VISUM_KERNELS")
-    path = (Path(folder) if folder else files(__package__)) / f"visum_{instruction_set}.so"
+    path = Path(str((Path(folder) if folder else files(__package__)) / f"visum_{instruction_set}.so"))
     try:
-        library = ctypes.CDLL(str(path))
+        library, status = ctypes.CDLL(str(path)), path.stat()
     except OSError as error:
         raise BackendError(f"cannot load the kernels: {error}. Install visum again, or use --backend numpy.") from error
     version = library.visum_abi_version() if hasattr(library, "visum_abi_version") else 1
@@ -228,6 +234,7 @@ def open_library(instruction_set: str) -> ctypes.CDLL:
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
+    _STAMPS[instruction_set] = status.st_size, status.st_mtime_ns
     return library
 
 

@@ -67,7 +67,7 @@ class CpuExecutable(Executable):
         outputs = self._bind(call)
         bound = [self._bind_span(span) for span in call.spans]
         spans = (abi.Span * len(bound))(*(native for native, _, _ in bound))
-        lists = map(ctypes.addressof, (lowered.addresses, self._values, spans))
+        lists = ctypes.addressof(lowered.addresses), ctypes.addressof(self._values), ctypes.addressof(spans)
         native, cursor = abi.Call(*lists, None, None, count, len(spans), *call.grid), abi.Cursor()
         if profiler := self.profiler:
             seconds, phases = (ctypes.c_double * count)(), (abi.Phase * (count * abi.MOST_PHASES))()

@@ -50,7 +50,8 @@ class PackedWeights:
     def _key(self) -> str:
         """Of the files, the layout, and a sample of each matrix as it is after renaming, permuting and merging."""
         engine = self._engine
-        digest = hashlib.sha256(repr((self._stamp, abi.ABI_VERSION, engine.instruction_set, engine.exact)).encode())
+        layout = engine.instruction_set, engine.exact, abi.build_stamp(engine.instruction_set)
+        digest = hashlib.sha256(repr((self._stamp, layout)).encode())
         for matrix, _ in self._needs:
             row = matrix.shape[0] // 3
             digest.update(repr((matrix.type.code, matrix.shape)).encode())
