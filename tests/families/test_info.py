@@ -37,7 +37,7 @@ def test_a_checkpoint_and_its_gguf_pair_are_the_same_model(name, info, monkeypat
 @pytest.mark.parametrize(("backend", "precision"), [("cpu", "fast"), ("cpu", "exact"), ("numpy", "fast")])
 def test_memory_and_back_ends_are_those_of_the_loaded_model(backend, precision, info, tmp_path):
     folder = copy("lfm2-vl", tmp_path)
-    # The native cache pads a head to 32 values. Published decoders have heads of 64 or 128.
+    # The native cache pads a head to whole vectors. Published decoders have heads of 64 or 128.
     with edit_json(folder / "config.json") as config, edit_tensors(folder) as tensors:
         config["text_config"] |= {"num_attention_heads": 2, "num_key_value_heads": 1}
         tensors |= {
@@ -47,10 +47,11 @@ def test_memory_and_back_ends_are_those_of_the_loaded_model(backend, precision, 
     model = load(folder, backend=backend, precision=precision)
     state = model._decoder.new_state()
     state.reserve(1024)
+    scales = 2 * 12 if (backend, precision) == ("cpu", "fast") else 0  # three floats for each of two heads
     assert facts["backend"] == model.backend
     assert facts["memory"] == {
         "weight_bytes": sum(tensor.nbytes for tensor in load_file(folder / "model.safetensors").values()),
-        "cache_bytes_per_token": (state.nbytes - state.recurrent.nbytes) / 1024,
+        "cache_bytes_per_token": (state.nbytes - state.recurrent.nbytes) / 1024 - scales,
     }
 
 

@@ -174,15 +174,21 @@ def prefer(monkeypatch):
 
     def prefer(text, name="qwen3-vl"):
         family = loaded(name)._family
-        tokens = iter([*family.tokenizer.encode_stretches([text])[0], family.token(family.end_token)])
+        tokens = dict(enumerate([*family.tokenizer.encode_stretches([text])[0], family.token(family.end_token)]))
+        prompt_length = []
+
+        def scripted(real, token):
+            logits = real.logits.copy()
+            logits[token] = logits.max() + 100
+            return Prediction(logits, token, 0.0)
 
         def step(decoder, spans):
-            (real,) = yield from real_step(decoder, spans)
-            if not real:
+            (rows,) = yield from real_step(decoder, spans)
+            if not rows:
                 return [[]]
-            logits, token = real[0].logits.copy(), next(tokens, 0)
-            logits[token] = logits.max() + 100
-            return [[Prediction(logits, token, 0.0)]]
+            prompt_length.append(length := spans[0].state.length)
+            first = length - prompt_length[0] - len(rows) + 1  # a pass may check a draft
+            return [[scripted(real, tokens.get(first + index, 0)) for index, real in enumerate(rows)]]
 
         monkeypatch.setattr(DecoderRunner, "step", step)
 

@@ -30,7 +30,7 @@ class EncoderRunner:
 
     def encode(self, views: Sequence[Bytes]) -> Work[Floats]:
         """The projected rows of all the views, one view after another. Identical views are encoded once."""
-        originals = _originals(views)
+        originals = self.originals(views)
         encoded: dict[int, Floats] = {}  # by the first view of a batch
         results = []
         done, total = 0, len(set(originals))
@@ -45,6 +45,17 @@ class EncoderRunner:
                 done += len(batch)
             results.append(encoded[batch[0]])
         return results[0] if len(results) == 1 else np.concatenate(results)
+
+    def originals(self, views: Sequence[Bytes]) -> list[int]:
+        """For each view, the index of the first that has the same pixels. A sample of them tells most views apart."""
+        alike: dict[object, list[int]] = {}
+        originals = []
+        for index, view in enumerate(views):
+            earlier = alike.setdefault((view.shape, view[::_SAMPLE_STEP, ::_SAMPLE_STEP].tobytes()), [])
+            originals.append(next((other for other in earlier if np.array_equal(views[other], view)), index))
+            if originals[-1] == index:
+                earlier.append(index)
+        return originals
 
     def run(self, views: Sequence[Bytes]) -> Work[dict[str, Floats]]:
         """Every output of the program, for views that share one call."""
@@ -81,15 +92,3 @@ class EncoderRunner:
             batch.append(index)
             patches += count
         yield batch
-
-
-def _originals(views: Sequence[Bytes]) -> list[int]:
-    """For each view, the index of the first that has the same pixels. A sample of them tells most views apart."""
-    alike: dict[object, list[int]] = {}
-    originals = []
-    for index, view in enumerate(views):
-        earlier = alike.setdefault((view.shape, view[::_SAMPLE_STEP, ::_SAMPLE_STEP].tobytes()), [])
-        originals.append(next((other for other in earlier if np.array_equal(views[other], view)), index))
-        if originals[-1] == index:
-            earlier.append(index)
-    return originals

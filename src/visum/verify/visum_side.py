@@ -36,6 +36,9 @@ class _WatchedEncoder(EncoderRunner):
         self.positions: list[Floats] = []  # by call; none if the tower adds no table's rows to its patches
         self.states: list[list[Floats]] = []  # by call, then by state
 
+    def originals(self, views: Sequence[Bytes]) -> list[int]:
+        return list(range(len(views)))  # the reference shows every view's stages
+
     def inputs(self, views: Sequence[Bytes]) -> dict[str, Any]:
         inputs = super().inputs(views)
         if "positions" in inputs:
