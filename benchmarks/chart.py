@@ -17,7 +17,7 @@ def main() -> None:
     for panel, title, column in zip(panels, ("First token", "Decode"), (2, 4), strict=True):
         ratios = [float(row[column].removesuffix("x")) for row in rows]
         colours = ["#1f6fb2" if row[1] == rows[0][1] else "#8fb8de" for row in rows]
-        panel.bar_label(panel.barh([f"{row[0]}, {row[1]}" for row in rows], ratios, color=colours), fmt=" %.2fx")
+        panel.bar_label(panel.barh([f"{row[0]} ({row[1]})" for row in rows], ratios, color=colours), fmt=" %.2fx")
         panel.axvline(1, color="black", linewidth=1)
         panel.set(title=f"{title} (llama.cpp = 1)", xlim=(0, max(ratios) * 1.2))
         panel.spines[["top", "right"]].set_visible(False)
