@@ -43,7 +43,7 @@ def takes(size: int) -> bool:
 
 
 def find(key: str, size: int) -> Bytes | None:
-    path = cache_home() / "packed" / f"{key}.packed"
+    path = _path(key)
     try:
         with path.open("rb") as file:
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -58,7 +58,7 @@ def find(key: str, size: int) -> Bytes | None:
 
 def keep(key: str, packed: Bytes) -> None:
     """In the background. The process waits for it at exit."""
-    arguments = cache_home() / "packed" / f"{key}.packed", packed, limit_bytes(), _writers[-1:]
+    arguments = _path(key), packed, limit_bytes(), _writers[-1:]
     _writers[:] = [threading.Thread(target=_write, args=arguments, name="visum-packed-cache", daemon=True)]
     with contextlib.suppress(RuntimeError):  # no thread can be started
         _writers[0].start()
@@ -71,6 +71,10 @@ def finish_writing() -> None:
 
 def abandon_writing() -> None:
     _writers.clear()
+
+
+def _path(key: str) -> Path:
+    return cache_home() / "packed" / f"{key}.packed"
 
 
 def _wait_for(threads: list[threading.Thread]) -> None:
@@ -88,7 +92,8 @@ def _write(path: Path, packed: Bytes, limit: float, earlier: list[threading.Thre
 
         with FileLock(path.with_name("lock"), timeout=0):
             try:
-                if _make_room(path, packed.nbytes, limit):
+                partial.unlink(missing_ok=True)  # a killed writer's
+                if _make_room(path.parent, packed.nbytes, limit):
                     with partial.open("xb") as file:
                         for start in range(0, packed.nbytes, _WRITE_BYTES):
                             file.write(packed[start : start + _WRITE_BYTES].data)
@@ -99,11 +104,10 @@ def _write(path: Path, packed: Bytes, limit: float, earlier: list[threading.Thre
                 partial.unlink(missing_ok=True)
 
 
-def _make_room(path: Path, size: int, limit: float) -> bool:
-    path.with_name("partial").unlink(missing_ok=True)  # a killed writer's
-    others = sorted(((other.stat(), other) for other in path.parent.glob("*.packed")), key=lambda x: x[0].st_mtime_ns)
+def _make_room(folder: Path, size: int, limit: float) -> bool:
+    others = sorted(((other.stat(), other) for other in folder.glob("*.packed")), key=lambda x: x[0].st_mtime_ns)
     held = sum(status.st_size for status, _ in others)
-    room = min(limit, held + shutil.disk_usage(path.parent).free - _SPARED_BYTES)
+    room = min(limit, held + shutil.disk_usage(folder).free - _SPARED_BYTES)
     if size > room:
         return False
     for status, other in others:
