@@ -68,6 +68,7 @@ def serving(model, *, loaded=None, **settings):
     try:
         assert loaded or ready.wait(120)
         with Client(server) as client:
+            client.model = model
             yield client
     finally:
         server.should_exit = server.force_exit = True

@@ -184,7 +184,7 @@ def test_a_body_from_curl_or_notepad(server):
 
 
 def test_a_fault_in_a_stream_is_its_last_event(server, monkeypatch):
-    monkeypatch.setattr(server.server.service.model._decoder, "step", lambda feeds: (1 / 0 for _ in feeds))
+    monkeypatch.setattr(server.model._decoder, "step", lambda feeds: (1 / 0 for _ in feeds))
     last = server.chat(stream=True).text.split("\n\n")[-2]
     assert json.loads(last.removeprefix("data: "))["error"] == refusal(server.chat(), 500)
 

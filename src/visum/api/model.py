@@ -246,11 +246,6 @@ def plan_search(model: Model, query: Query, options: Mapping[str, Any]) -> Searc
     return Search(model._family, query, options)
 
 
-def mainly_locates(model: Model) -> bool:
-    """For the server's page, which then opens on a search and not on a chat."""
-    return bool(model._family.grounding and model._family.grounding.specialist)
-
-
 def may_reason(model: Model) -> bool:
     """Whether any model of its family reasons before it answers. It is no part of the public interface."""
     return model._family.reasoning_markers is not None

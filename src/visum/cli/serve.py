@@ -68,7 +68,7 @@ def execute(arguments: argparse.Namespace) -> None:
         return model
 
     try:
-        server.serve_model(load, lambda: note(f"serving {server.service.name} at {server.url}"))
+        server.serve_model(load, lambda: note(f"serving {server.service.find(None).name} at {server.url}"))
     except KeyboardInterrupt:
         if server.service.threads:
             os._exit(INTERRUPTED)

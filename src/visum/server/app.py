@@ -14,7 +14,6 @@ from starlette.responses import FileResponse, PlainTextResponse
 from starlette.staticfiles import StaticFiles
 
 import visum
-from visum.api.model import mainly_locates
 from visum.server import replies
 from visum.server import settings as limits
 from visum.server.chat import answer_chat, count_tokens
@@ -22,6 +21,7 @@ from visum.server.errors import Refusal, as_refusal
 from visum.server.guard import Guard
 from visum.server.locate import locate
 from visum.server.requests import ChatRequest, LocateRequest
+from visum.server.served import Listed
 from visum.server.service import Service
 
 _STATIC = Path(__file__).parent / "static"
@@ -75,7 +75,7 @@ def create_app(service: Service) -> FastAPI:
 
 def _add_generation(app: FastAPI, service: Service) -> None:
     async def model_is_loaded() -> None:
-        _ = service.model
+        service.check_ready()
 
     loaded = [Depends(model_is_loaded)]
 
@@ -97,42 +97,48 @@ def _add_generation(app: FastAPI, service: Service) -> None:
 
 
 def _add_status(app: FastAPI, service: Service) -> None:
-    def described() -> dict[str, Any]:
-        return {"id": service.name, "object": "model", "created": service.created, "owned_by": "visum"}
+    def described(listed: Listed) -> dict[str, Any]:
+        return {"id": listed.name, "object": "model", "created": service.created, "owned_by": "visum"}
 
     @app.get("/v1/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> dict[str, str]:
         """503 while the model loads. Needs no key."""
-        _ = service.model
+        service.check_ready()
         return {"status": "ok"}
 
     @app.get("/models", include_in_schema=False)
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [described()]}
+        return {"object": "list", "data": list(map(described, service.listing()))}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
-        if name != service.name:
-            raise Refusal(404, f"there is no model {name!r}. This server has {service.name}.", "model")
-        return described()
+        listing = {listed.name: listed for listed in service.listing()}
+        if name not in listing:
+            raise Refusal(404, f"there is no model {name!r}. This server has {', '.join(listing)}.", "model")
+        return described(listing[name])
 
     @app.get("/props")
-    async def props() -> dict[str, Any]:
-        """What the model can do, and the server's limits."""
-        model, settings = service.model, service.settings
+    async def props(model: str | None = None) -> dict[str, Any]:
+        """What a model can do, and the server's limits. The model is not loaded for it."""
+        listed, settings = service.find(model), service.settings
+        profile = listed.profile
         return {
-            "model_alias": service.name,
-            "family": model.family,
+            "model_alias": listed.name,
+            "family": profile.family,
             "build_info": f"visum-{visum.__version__}",
-            "backend": model.backend,
+            "backend": profile.backend,
             "modalities": {"vision": True, "audio": False},
-            "locates": model.locates,
-            "locate_tasks": list(model.locate_tasks),
-            "default_task": "detect" if mainly_locates(model) else "chat",
+            "locates": profile.locates,
+            "locate_tasks": list(profile.locate_tasks),
+            "reads_documents": profile.reads_documents,
+            "reasons": profile.reasons,
+            "calls_tools": profile.calls_tools,
+            "loaded": listed.loaded,
+            "default_task": "detect" if profile.mainly_locates else "chat",
             "total_slots": settings.parallel,
-            "default_generation_settings": {"n_ctx": model.context},
+            "default_generation_settings": {"n_ctx": profile.context},
             "limits": {"body_bytes": limits.LARGEST_BODY, "pictures": limits.MOST_PICTURES, "queue": settings.queue},
         }
 

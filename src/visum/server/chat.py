@@ -19,6 +19,7 @@ from visum.server.job import Job, Work
 from visum.server.options import constraint_field, for_choice
 from visum.server.pictures import Attachment, Attachments
 from visum.server.requests import ChatMessage, ChatRequest, FilePart, ImagePart, TextPart
+from visum.server.served import Served
 from visum.server.service import Service
 from visum.server.tickets import Ticket
 from visum.server.trial import try_constraint
@@ -30,11 +31,12 @@ async def answer_chat(service: Service, request: ChatRequest, ticket: Ticket) ->
     choices, slots = request.n or 1, service.settings.parallel
     if choices > slots:
         raise Refusal(400, f"n is {choices}, and the server has {slots} slots. Ask for fewer.", "n")
+    served = await service.use(request.model, ticket)
     if not request.stream:
-        job = await _submit(service, request, ticket, WholeReply(request, service.name).describe, choices)
+        job = await _submit(service, served, request, ticket, WholeReply(request, served.name).describe, choices)
         return Response(await job.read_all(), media_type="application/json")
-    reply = StreamedReply(request, service.name)
-    job = await _submit(service, request, ticket, reply.describe, choices)
+    reply = StreamedReply(request, served.name)
+    job = await _submit(service, served, request, ticket, reply.describe, choices)
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     return StreamingResponse(reply.events(job), media_type="text/event-stream", headers=headers)
 
@@ -44,19 +46,21 @@ async def count_tokens(service: Service, request: ChatRequest, ticket: Ticket) -
         assert isinstance(answer, Answer)
         return to_json({"object": "response.input_tokens", "input_tokens": len(answer.prompt_ids)})
 
-    job = await _submit(service, request.model_copy(update={"max_tokens": 0}), ticket, describe, 1)
+    served = await service.use(request.model, ticket)
+    job = await _submit(service, served, request.model_copy(update={"max_tokens": 0}), ticket, describe, 1)
     return Response(await job.read_all(), media_type="application/json")
 
 
 async def _submit(
     service: Service,
+    served: Served,
     request: ChatRequest,
     ticket: Ticket,
     describe: Callable[[int, Piece | Answer], bytes],
     choices: int,
 ) -> Job:
     """Returns once the prompt and its pictures are known to be good."""
-    options, attachments = await service.options(request), Attachments()
+    options, attachments = await served.options(request), Attachments()
     turns = [_turn(request.messages, index, attachments) for index in range(len(request.messages))]
     await attachments.gather(service.settings, ticket)
 
@@ -65,10 +69,10 @@ async def _submit(
             with blaming(field):
                 try_constraint(options, limits.COMPILE_SECONDS)
         with attachments.decoded():
-            prompt = [_earlier(service.model, turn) for turn in turns[:-1]] + [_message(turns[-1])]
+            prompt = [_earlier(served.model, turn) for turn in turns[:-1]] + [_message(turns[-1])]
             cached = request.cache_prompt is not False
             drafting = with_draft(options, page_draft(options, attachments.text_layers))
-            return [service.open(prompt, for_choice(drafting, index), cached=cached) for index in indices]
+            return [served.open(prompt, for_choice(drafting, index), cached=cached) for index in indices]
 
     job = service.submit(ticket, Work(open_streams, describe, attachments.abandon, choices))
     await job.read()

@@ -19,14 +19,16 @@ from visum.server.tickets import Ticket
 
 
 async def locate(service: Service, request: LocateRequest, ticket: Ticket) -> Response:
-    if not service.model.locates:
-        raise Refusal(400, gives_no_boxes(service.name, service.model.family))
+    listed = service.find(request.model)
+    if not listed.profile.locates:
+        raise Refusal(400, gives_no_boxes(listed.name, listed.profile.family))
     with blaming("phrases"):
         query = check_query(request.task, request.phrases)
-    options = await service.options(request)
+    served = await service.use(request.model, ticket)
+    options = await served.options(request)
     options.pop("think", None)  # the server's --think is for chats
-    with blaming(None if query.task in service.model.locate_tasks else "task"):
-        search = plan_search(service.model, query, options)
+    with blaming(None if query.task in served.model.locate_tasks else "task"):
+        search = plan_search(served.model, query, options)
     attachments = Attachments()
     image = attachments.add_image(request.image, "image")
     await attachments.gather(service.settings, ticket)
@@ -37,7 +39,7 @@ async def locate(service: Service, request: LocateRequest, ticket: Ticket) -> Re
         with attachments.decoded():
             height, width, _ = image.pixels[0].shape
             parts: list[ImageSource] = [image.pixels[0], search.prompt]
-            return [service.open(parts, search.options, cached=request.cache_prompt is not False)]
+            return [served.open(parts, search.options, cached=request.cache_prompt is not False)]
 
     def describe(_choice: int, answer: Piece | Answer) -> bytes:
         if isinstance(answer, Piece):

@@ -120,6 +120,7 @@ def _as_bias_map(bias: Any) -> Any:
 class Generation(Strict):
     """The options that both routes take."""
 
+    model: str | None = Field(None, description="A name from /v1/models. A server with only -m answers to any")
     max_tokens: int | None = Field(None, ge=-1)
     max_completion_tokens: int | None = Field(None, ge=-1)
     n_predict: int | None = Field(None, ge=-1)
@@ -151,7 +152,6 @@ class Generation(Strict):
 
 class ChatRequest(Generation):
     messages: list[ChatMessage] = Field(min_length=1, max_length=10_000, fail_fast=True)
-    model: str | None = Field(None, description="Not checked: one model is served")
     n: int | None = Field(None, ge=1)
     stream: bool | None = None
     stream_options: StreamOptions | None = None

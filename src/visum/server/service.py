@@ -1,18 +1,14 @@
 """The model behind the routes, and the jobs that share it."""
 
-import asyncio
 import time
 
-from visum.api.model import Model, may_reason
-from visum.api.stream import Stream
-from visum.engine.messages import Prompt
-from visum.engine.options import Options
-from visum.server.errors import Refusal, blaming, stopping
+from visum.api.model import Model
+from visum.api.profile import profile_of
+from visum.server.errors import Refusal, stopping
 from visum.server.fields import OtherFields
 from visum.server.job import Job, Work
 from visum.server.metrics import Metrics
-from visum.server.options import read_options
-from visum.server.requests import Generation
+from visum.server.served import Listed, Served
 from visum.server.settings import Settings
 from visum.server.slots import Slots, Threads
 from visum.server.tickets import Ticket, Tickets
@@ -28,6 +24,7 @@ class Service:
         self._slots = Slots(settings.parallel)
         self._other_fields = OtherFields()
         self._model: Model | None = None
+        self._listed: Listed | None = None
         self._jobs: set[Job] = set()
         self._stopped = False
         self.metrics.receiving.set_function(lambda: self.tickets.count("receiving"))
@@ -35,29 +32,39 @@ class Service:
         self.metrics.sending.set_function(lambda: self.tickets.count("sending"))
         self.metrics.threads.set_function(lambda: len(self.threads))
 
-    @property
-    def model(self) -> Model:
-        if self._model is None:
-            raise Refusal(503, "the model is still loading. Try again shortly.")
-        return self._model
-
-    @property
-    def name(self) -> str:
-        return self.settings.alias or self.model.name
-
     def adopt(self, model: Model) -> None:
         self.metrics.cache_bytes.labels("images").set_function(lambda: model.cache_bytes["images"])
         self.metrics.cache_bytes.labels("prefixes").set_function(lambda: model.cache_bytes["prefixes"])
+        profile = profile_of(model)
         self._model = model
+        self._listed = Listed(self.settings.alias or model.name, profile, True, None, profile.file_bytes)
 
-    async def options(self, request: Generation) -> Options:
-        """On a thread: a request may bring a whole vocabulary of biases, or a long schema."""
-        self._other_fields.check(request.model_extra or {}, may_reason=may_reason(self.model))
-        return await asyncio.to_thread(read_options, request, self.settings.defaults)
+    def check_ready(self) -> None:
+        if self._listed is None:
+            raise Refusal(503, "the model is still loading. Try again shortly.")
 
-    def open(self, prompt: Prompt, options: Options, *, cached: bool = True) -> Stream:
-        with blaming(None):
-            return self.model.stream(prompt, **(options | Options(cache_prompt=cached)))
+    def listing(self) -> list[Listed]:
+        """Every model, the default first. None is loaded for it."""
+        return [self.find(None)]
+
+    def find(self, name: str | None) -> Listed:
+        """The model that a request for `name` would get, or a 404. It is not loaded for it."""
+        self.check_ready()
+        assert self._listed
+        return self._listed
+
+    async def use(self, name: str | None, ticket: Ticket, *, keep_seconds: float | None = None) -> Served:
+        """Load the model if need be, and pin it until the ticket ends. Call it once for a ticket.
+
+        `keep_seconds` is Ollama's `keep_alive`: how long it may then be idle. 0 unloads it, and `math.inf` keeps it.
+        """
+        listed = self.find(name)
+        assert self._model
+        return Served(listed.name, self._model, self.settings.defaults, self._other_fields)
+
+    async def unload(self, name: str | None) -> None:
+        """Have the model leave once its answers have ended. That of `-m` alone stays."""
+        self.find(name)
 
     def submit(self, ticket: Ticket, work: Work) -> Job:
         """Queue a job that ends with the ticket at the latest."""

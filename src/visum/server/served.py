@@ -1,0 +1,42 @@
+"""A model as the routes see it: in the list, and in use."""
+
+import asyncio
+from dataclasses import dataclass
+
+from visum.api.model import Model, may_reason
+from visum.api.profile import Profile
+from visum.api.stream import Stream
+from visum.engine.messages import Prompt
+from visum.engine.options import Options
+from visum.server.errors import blaming
+from visum.server.fields import OtherFields
+from visum.server.options import read_options
+from visum.server.requests import Generation
+
+
+@dataclass(frozen=True)
+class Listed:
+    name: str
+    profile: Profile
+    loaded: bool
+    expires: float | None  # when it leaves if nobody asks it, in seconds since the epoch. None if it stays or is out
+    memory_bytes: int  # that it takes of the budget when it is loaded
+
+
+@dataclass(frozen=True)
+class Served:
+    """It stays loaded until the request's ticket ends."""
+
+    name: str
+    model: Model
+    defaults: Options
+    other_fields: OtherFields
+
+    async def options(self, request: Generation) -> Options:
+        """On a thread: a request may bring a whole vocabulary of biases, or a long schema."""
+        self.other_fields.check(request.model_extra or {}, may_reason=may_reason(self.model))
+        return await asyncio.to_thread(read_options, request, self.defaults)
+
+    def open(self, prompt: Prompt, options: Options, *, cached: bool = True) -> Stream:
+        with blaming(None):
+            return self.model.stream(prompt, **(options | Options(cache_prompt=cached)))
