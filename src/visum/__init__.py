@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from visum.documents.pages import Document, Page
     from visum.engine.messages import Message
     from visum.engine.options import Options
-    from visum.engine.results import Answer, Piece, Token
+    from visum.engine.results import Answer, Piece, Token, ToolCall
     from visum.media.pages import read_pages
 
 __version__ = "0.1.0"
@@ -39,6 +39,7 @@ __all__ = [
     "RequestError",
     "Stream",
     "Token",
+    "ToolCall",
     "load",
     "read_pages",
 ]
@@ -58,6 +59,7 @@ _HOMES = {
     "Piece": "engine.results",
     "Stream": "api.stream",
     "Token": "engine.results",
+    "ToolCall": "engine.results",
     "load": "api.loading",
     "read_pages": "media.pages",
 }

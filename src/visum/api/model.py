@@ -19,7 +19,7 @@ from visum.engine.messages import Images, Message, Prompt, as_list, spaces_answe
 from visum.engine.options import Options, check_options, with_sampling_defaults
 from visum.engine.prompt import PreparedPrompt, prepare
 from visum.engine.request import Request
-from visum.engine.results import Answer
+from visum.engine.results import Answer, ToolCall
 from visum.engine.scheduler import Scheduler
 from visum.engine.thinking import render_thinking
 from visum.engine.writer import Writer
@@ -109,14 +109,15 @@ class Model:
         """Begin a conversation of several turns."""
         return Conversation(self._start, system, self.as_message)
 
-    def as_message(self, answer: str, reasoning: str = "") -> Message:
+    def as_message(self, answer: str, reasoning: str = "", tool_calls: Sequence[ToolCall] = ()) -> Message:
         """An answer's text as a turn of a later prompt, which then spells it as the model did.
 
         What the template writes around it is left out: a space before it, and the end token that `special` shows.
         """
         for token in self._family.end_tokens:
             answer = answer.removesuffix(self._family.tokenizer.piece_of(token) or "")
-        return Message("assistant", answer.removeprefix(" ") if self._spaces_answers else answer, reasoning)
+        text = answer.removeprefix(" ") if self._spaces_answers else answer
+        return Message("assistant", text, reasoning, tuple(tool_calls))
 
     def locate(
         self,
@@ -233,6 +234,8 @@ class Model:
                 reasoning="".join(writer.thoughts),
                 draft_tokens=dict(writer.drafted),
                 accepted_tokens=dict(writer.accepted),
+                tool_calls=tuple(writer.tool_calls),
+                stop_string=writer.stop_string,
             )
             finished(writer.message_text(), answer.reasoning)
             return answer

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from visum.engine.results import ToolCall
 from visum.errors import ModelError, RequestError
 from visum.families.base import Family
 from visum.media.images import ImageSource
@@ -26,9 +27,12 @@ _ROLES = ("system", "user", "assistant")
 class Message:
     """One turn of a conversation."""
 
-    role: Literal["system", "user", "assistant"]
+    role: Literal["system", "user", "assistant", "tool"]
     content: Content
     reasoning: str = ""  # what came before an assistant's answer. The chat template drops it or keeps it
+    tool_calls: Sequence[ToolCall] = ()  # an assistant's
+    tool_call_id: str = ""  # of the call that a tool turn answers
+    name: str = ""  # of that call's function
 
 
 Prompt: TypeAlias = Content | Sequence[Message]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, cast, get_args
 
 from visum.checkpoint.settings import Settings
 from visum.engine.template_arguments import check_arguments
+from visum.engine.tools.options import check_tool_options
 from visum.errors import RequestError
 
 if TYPE_CHECKING:
@@ -56,6 +57,9 @@ class Options(TypedDict, total=False):
     template_arguments: Mapping[str, Any] | None
     speculate: bool | None
     draft: str | Sequence[str | DraftSource] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
 
 
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -74,6 +78,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
 }
 _TYPES: dict[str, type] = {"schema": Mapping, "grammar": str, "logit_bias": Mapping, "template_arguments": Mapping}
 _TYPES |= dict.fromkeys(("include_stop", "ignore_eos", "special", "cache_prompt", "think", "speculate"), bool)
+_TYPES["parallel_tool_calls"] = bool
 # generation_config.json's keys, with the option that each sets and transformers' default.
 SAMPLING_KEYS: dict[str, tuple[str, float]] = {
     "temperature": ("temperature", 1.0),
@@ -119,7 +124,7 @@ def check_options(options: Mapping[str, Any]) -> Options:
         given["draft"] = _check_drafts(given["draft"])
     if arguments := check_arguments(given.pop("template_arguments", {})):
         given |= _with_think_apart(arguments, given.get("think"))
-    return cast(Options, given)
+    return cast(Options, check_tool_options(given))
 
 
 def _with_think_apart(arguments: dict[str, Any], think: bool | None) -> dict[str, Any]:

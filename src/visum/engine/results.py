@@ -1,7 +1,7 @@
 """What a request gives back."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "loop"]
 
@@ -14,6 +14,15 @@ class Token:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    """A function that the model wants run. Its result goes back in a `tool` turn."""
+
+    name: str
+    arguments: dict[str, Any]
+    id: str = ""
+
+
+@dataclass(frozen=True)
 class Piece:
     """One generated token, and the text that can be shown now: none while a character or stop string is open."""
 
@@ -21,6 +30,7 @@ class Piece:
     token: Token
     alternatives: tuple[Token, ...] = ()  # the `top_logprobs` likeliest tokens
     reasoning: str = ""  # the same, of what a model thinks before it answers
+    tool_calls: tuple[ToolCall, ...] = ()  # those that this token completed
 
 
 @dataclass(frozen=True)
@@ -38,3 +48,5 @@ class Answer:
     reasoning: str = ""  # what the model thought first. `output_ids` and `logprobs` cover it too
     draft_tokens: dict[str, int] = field(default_factory=dict)  # guesses that a pass checked, by drafter
     accepted_tokens: dict[str, int] = field(default_factory=dict)  # those of them that were right
+    tool_calls: tuple[ToolCall, ...] = ()  # their text is no part of `text`
+    stop_string: str | None = None  # the one that ended the answer

@@ -8,7 +8,7 @@ from visum.engine.generation import LogitRules, check_sampler, default_limit
 from visum.engine.loops import LoopGuard
 from visum.engine.options import Options
 from visum.engine.reasoner import Reasoner
-from visum.engine.results import FinishReason, Piece, Token
+from visum.engine.results import FinishReason, Piece, Token, ToolCall
 from visum.engine.sampling import Sampler, likeliest
 from visum.engine.thinking import Thinking
 from visum.errors import RequestError
@@ -52,6 +52,8 @@ class Writer:
         self.logprobs: list[float] = []
         self.texts: list[str] = []
         self.thoughts: list[str] = []
+        self.tool_calls: list[ToolCall] = []
+        self.stop_string: str | None = None
         self.unread: deque[Piece] = deque()
         self.drafted: Counter[str] = Counter()  # tokens, by drafter
         self.accepted: Counter[str] = Counter()
@@ -85,11 +87,8 @@ class Writer:
 
         reason: FinishReason | None = None
         is_stop = hidden and tokenizer.piece_of(token) in self._stop_strings  # the text would never show it
-        if (
-            self._stops.stopped
-            or (is_stop and not (marker or self.reasoner.is_open))
-            or (is_end if ends is None else ends)
-        ):
+        is_stop = is_stop and not (marker or self.reasoner.is_open)
+        if self._stops.stopped or is_stop or (is_end if ends is None else ends):
             reason = "stop"
         elif self._guard and self._guard.trips(token):
             reason = "loop"
@@ -108,6 +107,7 @@ class Writer:
         self.texts.append(text)
         self.thoughts.append(thought)
         self.unread.append(Piece(text, chosen, tuple(alternatives), thought))
+        self.stop_string = self._stops.found or (tokenizer.piece_of(token) if is_stop else None)
         self.finish_reason = reason
         return reason is None
 

@@ -12,6 +12,7 @@ class StopScanner:
         self._stops = [stop for stop in stops if stop]
         self._held = ""
         self.stopped = False
+        self.found: str | None = None  # the stop string
 
     def push(self, text: str) -> str:
         """The text that is now safe to show."""
@@ -22,6 +23,7 @@ class StopScanner:
         if found:
             self.stopped, self._held = True, ""
             start, end = min(found)
+            self.found = text[start:end]
             return text[: end if self._include else start]
         safe = min((unfinished_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]

@@ -1,0 +1,1 @@
+"""Tool calls: the options, the prompt that offers functions, and the calls in an answer."""
