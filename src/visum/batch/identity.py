@@ -5,7 +5,6 @@ from typing import Any
 
 from visum.adapters.sources import open_adapters
 from visum.backends import open_backends
-from visum.backends.gpu_probe import gpu_likely
 from visum.batch.job import PageJob
 from visum.checkpoint.fingerprint import digest_of
 from visum.checkpoint.folder import Checkpoint
@@ -63,9 +62,9 @@ def _backend(load: Mapping[str, Any]) -> str:
     backend, device = load.get("backend", "auto"), load.get("device")
     if backend != "auto":
         return str(backend)
-    if device is None and not load.get("kv_cache") and gpu_likely():
-        return open_backends(backend, "fast", 1, None).chain[0].name.partition("/")[0]
-    return "cpu" if device in (None, "cpu") else "torch"
+    if device is None:
+        return open_backends(backend, "fast", 1, None, load.get("kv_cache")).chain[0].name.partition("/")[0]
+    return "cpu" if device == "cpu" else "torch"  # unopened, since the device may be a cluster's
 
 
 def fingerprint(source: Checkpoint | GgufPair) -> str:
