@@ -33,6 +33,8 @@ class Results:
         self.record_path = check_target(self.path.with_name(f"{self.path.name}.settings.json"))
         self.lock_path = self.path.with_name(f".{self.path.name}.lock")
         self.contents_path = self.path.with_name(f"{self.path.name}.sha256.jsonl")
+        self.ledger_path = self.path.with_name(f"{self.path.name}.sidecars.jsonl")
+        self.own_files = [self.path, self.record_path, self.lock_path, self.contents_path, self.ledger_path]
         self._name = path
         self.answered = DiskSet()  # (path, page)
         self.files = DiskMap()  # for the path of each file with an answer: its name, and its SHA-256 if that is known
@@ -132,7 +134,7 @@ class Results:
     def check_export(self, path: Path) -> Path:
         """An export replaces only an earlier export of these results that nobody has changed."""
         real = check_target(path)
-        if real in (self.path, self.record_path, self.contents_path):
+        if real in self.own_files:
             raise RequestError(f"{path} is where the results or their settings go. Export to another file.")
         with writing(path):
             if _has_content(real):

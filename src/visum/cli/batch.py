@@ -14,6 +14,8 @@ from visum.grounding.query import TASKS
 if TYPE_CHECKING:
     from visum.batch.job import Job
     from visum.batch.results import Results
+    from visum.batch.resume import Listing
+    from visum.batch.sidecars import Sidecars
 
 _OTHER_TABLES = (".tsv", ".xls", ".xlsx", ".ods", ".parquet")
 
@@ -26,6 +28,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=Path, required=True, metavar="FILE", help="JSON Lines, one for each picture or page")
     add("--csv", type=Path, metavar="FILE", help="also export a table, with a column for each field of a schema")
     add("--coco", type=Path, metavar="FILE", help="also export what was located as COCO annotations")
+    add("--sidecar", action="store_true", help="also write each answer as photo.txt beside its picture, for training")
+    add("--sidecar-prefix", metavar="TEXT", help="what each of those begins with, such as a trigger word")
     flags.add_prompt_flags(parser)
     add = parser.add_argument_group("locating, in place of a prompt").add_argument
     add("--locate", action="append", default=[], metavar="PHRASE", help="what to find; repeatable")
@@ -50,26 +54,35 @@ def _execute(arguments: argparse.Namespace) -> int:
     _check_formats(arguments)
     results = Results(arguments.output)
     exports = [path for path in (arguments.csv, arguments.coco) if path]
-    own_files = [results.path, results.record_path, results.contents_path, results.lock_path]
-    inputs = jobs.find_inputs(arguments, load, [*own_files, *exports])
+    inputs = jobs.find_inputs(arguments, load, [*results.own_files, *exports])
 
     with results:
         if len({results.check_export(path) for path in exports}) < len(exports):
             raise visum.RequestError("--csv and --coco name the same file. Give each its own.")
         if not (listing := Listing(inputs)):
             raise visum.RequestError(jobs.NO_INPUT)
+        sidecars = _sidecars(arguments, job, listing, results)
         remaining, settings = Remaining(listing, results), jobs.identify(arguments.ray, job, load)
         results.check_settings(settings)
+        for message in sidecars.foreseen.messages() if sidecars and remaining else ():
+            note(f"warning: {message}")
         lines = jobs.start(arguments.ray, load, settings, job, remaining)
         remaining.begin(settings)
+        if sidecars:
+            for line in results:
+                sidecars.write(line)
         with closing(lines), Tally(len(remaining), note) as tally:
             for line in lines:
                 results.write(line)
+                if sidecars:
+                    sidecars.write(line)
                 tally.count(line)
         note(f"{arguments.output}: {tally.summary(remaining.done, inputs.passed_over)}")
+        for message in sidecars.outcomes.messages() if sidecars else ():
+            note(message)
         if exports:
             _export(arguments, job, results)
-    return 1 if tally.failed else 0
+    return 1 if tally.failed or (sidecars and sidecars.outcomes.failed) else 0
 
 
 def _job(arguments: argparse.Namespace) -> "Job":
@@ -82,6 +95,10 @@ def _job(arguments: argparse.Namespace) -> "Job":
         arguments.refuse("give either a prompt (-p or -f) or something to find (--locate or --task).")
     if arguments.coco and not locates:
         arguments.refuse("--coco exports boxes and points, so it needs --locate or --task.")
+    if arguments.sidecar and locates:
+        arguments.refuse("--sidecar writes captions, so it needs a prompt. Export boxes with --coco.")
+    if arguments.sidecar_prefix is not None and not arguments.sidecar:
+        arguments.refuse("--sidecar-prefix needs --sidecar.")
     dpi = DEFAULT_DPI if arguments.dpi is None else arguments.dpi
     options = flags.generation_options(arguments)
     if prompt is None:
@@ -94,6 +111,14 @@ def _job(arguments: argparse.Namespace) -> "Job":
     if len(after) > 1:
         raise visum.RequestError(f"the prompt has {len(after)} markers, and each answer has one picture. Keep one.")
     return Job((before, None, *after) if after else (None, before), options, system, raw, dpi=dpi)
+
+
+def _sidecars(arguments: argparse.Namespace, job: "Job", listing: "Listing", results: "Results") -> "Sidecars | None":
+    from visum.batch.sidecars import Sidecars
+
+    if not arguments.sidecar:
+        return None
+    return Sidecars(listing, results.ledger_path, arguments.sidecar_prefix or "", limited="max_tokens" in job.options)
 
 
 def _check_formats(arguments: argparse.Namespace) -> None:

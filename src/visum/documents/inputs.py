@@ -27,7 +27,7 @@ _WILDCARD = re.compile(r"[*?[]")
 
 
 class Item(NamedTuple):
-    """One picture or page."""
+    """One picture, page or stretch of a video."""
 
     file: str  # as the user named it
     path: str  # absolute, with links resolved
@@ -35,6 +35,7 @@ class Item(NamedTuple):
     error: str | None = None  # why not
     sha256: str | None = None  # of the file, in a job whose results are kept
     relative: str = ""  # its path under the folder that the user named, or else its name
+    times: tuple[float, float] | None = None  # a stretch's start and end, in seconds. Its number is its `page`
 
 
 class Inputs:
@@ -95,8 +96,7 @@ class Inputs:
             if path in self._excluded or path in self.visited:
                 continue
             is_folder = os.path.isdir(path)  # noqa: PTH112 (Path's can raise)
-            if not (is_folder or named or _is_picture(name)):
-                self.passed_over += 1
+            if not (is_folder or named or self._takes(name)):
                 continue
             self.visited.add(path)
             if not is_folder:
@@ -110,6 +110,12 @@ class Inputs:
             except OSError as error:
                 message = f"the folder {name} cannot be read ({error.strerror}). Give this user read access to it."
                 yield Item(name, path, None, message)
+
+    def _takes(self, name: str) -> bool:
+        """Of a file that a folder or a pattern gave."""
+        taken = _is_picture(name)
+        self.passed_over += not taken
+        return taken
 
     def _items(self, name: str, path: str) -> Iterator[Item]:
         try:
@@ -147,16 +153,19 @@ def _has_hidden_attribute(entry: os.DirEntry[str]) -> bool:
     return os.name == "nt" and bool(getattr(entry.stat(follow_symlinks=False), "st_file_attributes", 0) & hidden)
 
 
+def has_picture_suffix(name: str) -> bool:
+    return bool(_PICTURE_SUFFIX.fullmatch(Path(name).suffix))
+
+
 def _is_picture(name: str) -> bool:
     """By its extension, so that a broken picture is reported, or else by its content."""
-    suffix = Path(name).suffix
-    if _PICTURE_SUFFIX.fullmatch(suffix):
+    if has_picture_suffix(name):
         return True
     if not os.path.isfile(name):  # noqa: PTH113
         return False
     try:
         with open_file(name, name) as stream:
-            return detect_format(stream, name) not in _WEAK_SIGNATURES or not suffix[1:].isalpha()
+            return detect_format(stream, name) not in _WEAK_SIGNATURES or not Path(name).suffix[1:].isalpha()
     except ImageError:
         return False
 
