@@ -54,6 +54,13 @@ class HubModel:
             return None if model.uncached else model
         return model
 
+    def offline(self) -> Checkpoint | GgufPaths:
+        """The model as it loads when the hub cannot be reached."""
+        failure = ModelError(f"{self.repo} has not been downloaded.")
+        if not (snapshot := cached_snapshot(self.repo, self.revision)):
+            raise failure
+        return self.cached() or self._without_hub(snapshot, failure)
+
     def download(self, progress: bool, check: Check | None, refresh: bool) -> Checkpoint | GgufPaths:
         from visum.checkpoint.hub_client import Commit, UnreachableError
 

@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +25,14 @@ class Snapshot:
 
 def cache_folder() -> Path:
     return _folder("hub", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")
+
+
+def cached_revisions() -> Iterator[tuple[str, str]]:
+    """Each cached repository with `main`, or with its commits if it was only ever fetched by other revisions."""
+    for folder in sorted(cache_folder().glob("models--*--*")):
+        commits = sorted(path.name for path in folder.glob("snapshots/*"))
+        for revision in ["main"] if any(folder.glob("refs/main")) else commits:
+            yield folder.name.removeprefix("models--").replace("--", "/"), revision
 
 
 def cached_snapshot(repo: str, revision: str) -> Snapshot | None:

@@ -64,6 +64,17 @@ def open_ollama(name: str, projector: Path | None) -> OllamaPair:
     return OllamaPair(**vars(pair), preset=read_preset(system, params, layers))
 
 
+def stored_names() -> list[str]:
+    """As `ollama list` shows them, whether or not they take pictures."""
+    names = set()
+    for store in _stores():
+        with contextlib.suppress(OSError):  # the service's store may be closed to this user
+            for path in _manifests(store):
+                name = "{}/{}/{}:{}".format(*_canonical(*path.parts[-4:]))
+                names.add(re.sub(r"^ollama\.com/(library/)?", "", name))
+    return sorted(names)
+
+
 @dataclass(frozen=True)
 class _Manifest:
     name: str
@@ -130,11 +141,9 @@ def _find_manifest(name: str) -> tuple[Path, Path]:
     if not match:
         raise ModelError(f"ollama:{name}: not a model name. Write ollama:NAME[:TAG], as `ollama list` shows it.")
     wanted = _canonical(*(part or default for part, default in zip(match.groups(), _DEFAULT_PARTS, strict=True)))
-    chosen = os.environ.get("OLLAMA_MODELS")
-    stores = [Path(chosen).expanduser()] if chosen else [Path.home() / ".ollama" / "models", _LINUX_SERVICE_STORE]
-    tags = set()
+    stores, tags = _stores(), set()
     for store in stores:
-        for path in (path for layout in _LAYOUTS for path in sorted(store.glob(f"{layout}/*/*/*/*"))):
+        for path in _manifests(store):
             parts = _canonical(*path.parts[-4:])
             if parts == wanted:
                 return store, path
@@ -145,6 +154,15 @@ def _find_manifest(name: str) -> tuple[Path, Path]:
         f"ollama:{name}: no such model in {' or '.join(map(str, stores))}{found}. "
         f"Run `ollama pull {name}`, or set OLLAMA_MODELS to a store that you may read."
     )
+
+
+def _stores() -> list[Path]:
+    chosen = os.environ.get("OLLAMA_MODELS")
+    return [Path(chosen).expanduser()] if chosen else [Path.home() / ".ollama" / "models", _LINUX_SERVICE_STORE]
+
+
+def _manifests(store: Path) -> list[Path]:
+    return [path for layout in _LAYOUTS for path in sorted(store.glob(f"{layout}/*/*/*/*"))]
 
 
 def _canonical(host: str, *rest: str) -> tuple[str, ...]:

@@ -10,7 +10,8 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from queue import Empty, SimpleQueue
 
 from visum.engine.request import Request
@@ -24,11 +25,11 @@ class _Waiter:
     request: Request
     ready: Callable[[], object]
     one_turn: bool
-    woken: SimpleQueue[None] = field(default_factory=SimpleQueue)
+    wake: Callable[[], object]
 
 
 class _Turnstile:
-    """Keeps the thread between two turns while the process forks or exits."""
+    """Keeps the thread between two turns while the process forks or exits, or the model is closed."""
 
     def __init__(self) -> None:
         self.gate, self.turn = threading.RLock(), threading.RLock()  # the gate keeps the thread from turning again
@@ -64,10 +65,22 @@ class _Loop:
             finally:
                 self.turnstile.turn.release()
 
+    def abort(self, error: Callable[[], Exception]) -> None:
+        """From any thread: fail every request, and wake every caller."""
+        try:
+            self.turnstile.hold()
+            for request in (*self.scheduler.active, *self.scheduler.waiting.copy()):
+                request.error = error()
+            self.scheduler.retire()
+            for waiter in list(self.waiters):
+                self._wake_if(waiter, waiter.ready())
+        finally:
+            self.turnstile.release()
+
     def _wake_if(self, waiter: _Waiter, condition: object) -> bool:
         if condition:
             self.waiters.remove(waiter)
-            waiter.woken.put(None)
+            waiter.wake()
         return bool(condition)
 
 
@@ -77,6 +90,13 @@ def _serve(inbox: "SimpleQueue[weakref.ref[_Loop] | None]") -> None:
         if loop := reference():
             loop.run()
         del loop
+    inbox.put(None)  # for a second thread, if there is one
+
+
+def wait_for(signals: SimpleQueue[None]) -> None:
+    while True:
+        with contextlib.suppress(Empty):
+            return signals.get(timeout=_SIGNAL_CHECK_SECONDS)
 
 
 class EngineThread:
@@ -84,31 +104,48 @@ class EngineThread:
         self.scheduler = scheduler
         self._loop = _Loop(scheduler)
         self._inbox: SimpleQueue[weakref.ref[_Loop] | None] = SimpleQueue()
-        self._started = False
+        self._thread: threading.Thread | None = None
+        self._closed: Callable[[], Exception] | None = None
         weakref.finalize(self, self._inbox.put, None).atexit = False
         _ENGINES.add(weakref.ref(self, _ENGINES.discard))
 
     def run_until(self, request: Request, ready: Callable[[], object], *, one_turn: bool = False) -> None:
         """Let the model work until `ready()`, which must hold once the request is done, or for just one turn."""
-        waiter = _Waiter(request, ready, one_turn)
-        self._loop.waiters.append(waiter)
+        woken: SimpleQueue[None] = SimpleQueue()
+        self.watch(request, ready, partial(woken.put, None), one_turn=one_turn)
+        wait_for(woken)
+
+    def watch(
+        self, request: Request, ready: Callable[[], object], wake: Callable[[], object], *, one_turn: bool = False
+    ) -> None:
+        """The same without waiting. `wake` is called once, from another thread, and must neither block nor raise."""
+        self._loop.waiters.append(_Waiter(request, ready, one_turn, wake))
         self.nudge()
-        while True:
-            with contextlib.suppress(Empty):
-                return waiter.woken.get(timeout=_SIGNAL_CHECK_SECONDS)
 
     def nudge(self) -> None:
         """Have the thread look at its requests: one has been cancelled, or is being waited for."""
-        if not self._started:  # a race or an interrupt here starts two threads, which then take turns
-            threading.Thread(target=_serve, args=(self._inbox,), name="visum engine", daemon=True).start()
-            self._started = True
+        if self._closed:
+            self._loop.abort(self._closed)
+            return
+        if not self._thread:  # a race or an interrupt here starts two threads, which then take turns
+            thread = threading.Thread(target=_serve, args=(self._inbox,), name="visum engine", daemon=True)
+            thread.start()
+            self._thread = thread
         self._inbox.put(weakref.ref(self._loop))
+
+    def close(self, error: Callable[[], Exception]) -> None:
+        """Let the turn end, fail every request with `error()`, now or later, and end the thread."""
+        self._closed = error
+        self._loop.abort(error)
+        self._inbox.put(None)
+        if self._thread:
+            self._thread.join()
 
     def _after_fork_in_child(self) -> None:
         """The other threads are gone, and the answers that they were waiting for go too."""
         for waiter in self._loop.waiters:
             waiter.request.cancelled = True
-        self._loop, self._inbox, self._started = _Loop(self.scheduler), SimpleQueue(), False
+        self._loop, self._inbox, self._thread = _Loop(self.scheduler), SimpleQueue(), None
         weakref.finalize(self, self._inbox.put, None).atexit = False
 
 
