@@ -15,12 +15,14 @@ def closed_error(name: str) -> ModelError:
 
 def stand_in(name: str) -> Any:
     """An object that holds nothing, and whose every attribute raises the `closed_error`."""
+    return _closed_type(object, name)()
 
-    class Closed:
-        def __getattr__(self, attribute: str) -> NoReturn:
-            raise AttributeError(attribute) if attribute.startswith("__") else closed_error(name)
 
-    return Closed()
+def _closed_type(base: type, name: str) -> type:
+    def refuse(_: object, attribute: str) -> NoReturn:
+        raise AttributeError(attribute) if attribute.startswith("__") else closed_error(name)
+
+    return type("Closed", (base,), {"__getattr__": refuse})
 
 
 class Holders:
@@ -37,9 +39,10 @@ class Holders:
     def add(self, holder: object) -> None:
         self._references.add(weakref.ref(holder, self._references.discard))
 
-    def empty(self, closed: object) -> None:
-        """Each becomes like `closed`, which is a `stand_in`."""
+    def empty(self, name: str) -> None:
+        """What each one held raises the `closed_error` from now on."""
         for reference in self._references.copy():
+            self._references.discard(reference)
             if (holder := reference()) is not None:
-                holder.__class__ = type(closed)
+                holder.__class__ = _closed_type(type(holder), name)
                 vars(holder).clear()

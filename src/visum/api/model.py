@@ -1,11 +1,13 @@
 """A loaded model."""
 
+import gc
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Unpack
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
+from visum.api.closing import Holders, closed_error, stand_in
 from visum.api.conversation import Conversation
 from visum.api.grounding import Findings, Search, gives_no_boxes
 from visum.api.stream import Progress, Stream
@@ -69,6 +71,27 @@ class Model:
         self._caches = Caches(cache_bytes)
         self._load_seconds = load_seconds
         self._default_system = system
+        self._holders = Holders(family, family.tokenizer, encoder, decoder, self._caches)
+        self._backend_types = [type(backend) for backend in backends.chain]
+
+    def close(self) -> None:
+        """Give back the memory, the mapped files and the threads. Running answers and later calls raise a ModelError.
+
+        It is safe from any thread, and more than once.
+        """
+        self._engine.close(partial(closed_error, self.name))
+        self._holders.empty(self.name)
+        self._family = self._template = self._host = stand_in(self.name)
+        self._caches = Caches(0)
+        gc.collect()
+        for backend in self._backend_types:
+            backend.release_memory()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     @property
     def cache_bytes(self) -> dict[str, int]:
@@ -197,6 +220,7 @@ class Model:
         options = with_sampling_defaults(check_options(given), family.generation)
         mode = choose_mode(family, options)
         caches = caches if options.get("cache_prompt", True) else Caches(0)
+        self._holders.add(caches)
         parts, thinking = render_thinking(
             family, self._template, prompt, images, system, raw, self._default_system, options
         )

@@ -78,6 +78,10 @@ class Backend(ABC):
         """What the op needs that this back end lacks, or None. It never runs something similar instead."""
         return self.capabilities.lack(op)
 
+    @staticmethod  # noqa: B027 (most have nothing to do)
+    def release_memory() -> None:
+        """Called once a model's executables have been dropped, for memory that does not go back with them."""
+
     @abstractmethod
     def operations_per_second(self) -> float:
         """Roughly what its GEMMs reach, to estimate a long wait."""

@@ -1,8 +1,11 @@
 """The native back end: visum's own vectorised, threaded kernels."""
 
+import ctypes
+import sys
+
 import numpy as np
 
-from visum.backends.cpu import abi
+from visum.backends.cpu import abi, packed_cache
 from visum.backends.cpu.engine import Engine
 from visum.backends.cpu.executable import CpuExecutable
 from visum.backends.cpu.threads import usable_cpus
@@ -69,6 +72,12 @@ class CpuBackend(HostBackend):
         if isinstance(op, Experts) and (op.gate.type.block == 1) != (op.up.type.block == 1):
             return "experts of which only one of gate and up is quantised"
         return super().declines(op)
+
+    @staticmethod
+    def release_memory() -> None:
+        packed_cache.finish_writing()  # the writer holds the packed weights
+        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)  # glibc keeps freed blocks of up to 32 MB, such as KV slabs and arenas
 
     def operations_per_second(self) -> float:
         self._rate = self._rate or self.engine.measure_ceiling("float32" if self.engine.exact else "int16")

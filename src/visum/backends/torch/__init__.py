@@ -67,6 +67,13 @@ class TorchBackend(Backend):
             return f"{'antialiased ' if op.antialias else ''}{op.mode} interpolation"
         return None
 
+    @staticmethod
+    def release_memory() -> None:
+        """PyTorch's allocator keeps freed blocks from other programs."""
+        torch.cuda.empty_cache()
+        if torch.backends.mps.is_available():
+            torch.mps.empty_cache()
+
     def operations_per_second(self) -> float:
         self._rate = self._rate or self._time_gemm()
         return self._rate
