@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from visum.documents.pages import Document, Page
     from visum.engine.messages import Message
     from visum.engine.options import Options
-    from visum.engine.results import Answer, Piece, Token, ToolCall
+    from visum.engine.results import Answer, Choice, Piece, Token, ToolCall
     from visum.media.pages import read_pages
 
 __version__ = "0.1.0"
@@ -23,6 +23,7 @@ __all__ = [
     "Answer",
     "BackendError",
     "Block",
+    "Choice",
     "ContextError",
     "Conversation",
     "Document",
@@ -48,6 +49,7 @@ __all__ = [
 _HOMES = {
     "Answer": "engine.results",
     "Block": "documents.blocks",
+    "Choice": "engine.results",
     "Conversation": "api.conversation",
     "Document": "documents.pages",
     "Finding": "api.grounding",

@@ -5,7 +5,8 @@ import os
 from collections.abc import Callable
 from typing import Unpack
 
-from visum.api.stream import Progress, Stream
+from visum.api.handle import Progress
+from visum.api.stream import Stream
 from visum.engine.caches import Caches
 from visum.engine.messages import Content, Images, Message, as_list, check_content
 from visum.engine.options import Options

@@ -3,15 +3,17 @@
 import gc
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from visum.api.closing import Holders, closed_error, stand_in
 from visum.api.conversation import Conversation
 from visum.api.grounding import Findings, Search, gives_no_boxes
-from visum.api.stream import Progress, Stream
+from visum.api.handle import Progress
+from visum.api.stream import Stream
 from visum.backends import Backends
+from visum.engine.answering import Answering
 from visum.engine.box_decoding import choose_mode, start_strategy
 from visum.engine.caches import Caches
 from visum.engine.decoder_runner import DecoderRunner
@@ -20,10 +22,9 @@ from visum.engine.engine_thread import EngineThread
 from visum.engine.messages import Images, Message, Prompt, as_list, spaces_answers
 from visum.engine.options import Options, check_options, with_sampling_defaults
 from visum.engine.prompt import PreparedPrompt, prepare
-from visum.engine.request import Request
-from visum.engine.results import Answer, ToolCall
+from visum.engine.results import Answer, Choice, ToolCall
 from visum.engine.scheduler import Scheduler
-from visum.engine.thinking import render_thinking
+from visum.engine.thinking import Thinking, render_thinking
 from visum.engine.writer import Writer
 from visum.errors import RequestError
 from visum.families.base import Family
@@ -128,6 +129,24 @@ class Model:
         """As `ask`, piece by piece. A bad prompt, picture or option raises here, before any work starts."""
         return self._start(prompt, as_list(images), system, raw, progress, options, self._caches)
 
+    def choose(
+        self,
+        prompt: Prompt,
+        images: Images = (),
+        *,
+        choices: Iterable[str],
+        system: str | None = None,
+        raw: bool = False,
+        progress: Progress | None = None,
+        **options: Unpack[Options],
+    ) -> Choice:
+        """How likely the model's answer is to begin with each label. Nothing is generated."""
+        from visum.api.choosing import start_choosing
+
+        return start_choosing(
+            self, prompt, as_list(images), choices=choices, system=system, raw=raw, progress=progress, **options
+        ).result()
+
     def chat(self, *, system: str | None = None) -> Conversation:
         """Begin a conversation of several turns."""
         return Conversation(self._start, system, self.as_message)
@@ -202,8 +221,37 @@ class Model:
                 warnings.warn(
                     f"a picture takes {image.plan.tokens:,} tokens at {self.family}'s own limit, and encoding it will "
                     f"take about {wait}. --image-max-tokens 1024 (image_max_tokens) is far quicker, with less detail.",
-                    stacklevel=4,
+                    stacklevel=5,
                 )
+
+    def _prepare(
+        self,
+        prompt: Prompt,
+        images: Sequence[ImageSource],
+        system: str | None,
+        raw: bool,
+        options: Options,
+        caches: Caches,
+    ) -> tuple[PreparedPrompt, list[int], Thinking]:
+        """The list is a result's `prompt_ids`."""
+        family = self._family
+        self._holders.add(caches)
+        parts, thinking = render_thinking(
+            family, self._template, prompt, images, system, raw, self._default_system, options
+        )
+        prepared = prepare(
+            family,
+            parts,
+            add_bos=family.tokenizer.adds_bos and (family.raw_prompt_has_bos or not raw),
+            budget=options.get("image_max_tokens"),
+            context=self.context,
+            vocabulary=self._decoder.vocabulary,
+            host=self._host,
+            cache=caches.images,
+        )
+        if "image_max_tokens" not in options:
+            self._warn_of_long_encoding(prepared)
+        return prepared, [family.placeholder if token == IMAGE_ROW else token for token in prepared.ids], thinking
 
     def _start(
         self,
@@ -220,26 +268,10 @@ class Model:
         options = with_sampling_defaults(check_options(given), family.generation)
         mode = choose_mode(family, options)
         caches = caches if options.get("cache_prompt", True) else Caches(0)
-        self._holders.add(caches)
-        parts, thinking = render_thinking(
-            family, self._template, prompt, images, system, raw, self._default_system, options
-        )
-        prepared = prepare(
-            family,
-            parts,
-            add_bos=family.tokenizer.adds_bos and (family.raw_prompt_has_bos or not raw),
-            budget=options.get("image_max_tokens"),
-            context=self.context,
-            vocabulary=vocabulary,
-            host=self._host,
-            cache=caches.images,
-        )
-        if "image_max_tokens" not in options:
-            self._warn_of_long_encoding(prepared)
-        prompt_ids = [family.placeholder if token == IMAGE_ROW else token for token in prepared.ids]
+        prepared, prompt_ids, thinking = self._prepare(prompt, images, system, raw, options, caches)
         writer = Writer(family, options, prompt_ids, self.context - len(prompt_ids), vocabulary, thinking)
         strategy = start_strategy(mode, family, options, prompt_ids, writer, self._decoder)
-        request = Request(prepared, writer, strategy, caches, thinking.transient_tokens)
+        request = Answering(prepared, writer, strategy, caches, thinking.transient_tokens)
         seconds = {"load": self._load_seconds, "preprocess": time.perf_counter() - started}
 
         def summarise() -> Answer:
@@ -254,7 +286,7 @@ class Model:
                 logprobs=writer.logprobs,
                 forward_passes=request.passes,
                 backend=dict(self.backend),
-                timings={f"{stage}_ms": round(1000 * s, 3) for stage, s in (seconds | request.seconds()).items()},
+                timings=request.timings(seconds),
                 reasoning="".join(writer.thoughts),
                 draft_tokens=dict(writer.drafted),
                 accepted_tokens=dict(writer.accepted),

@@ -2,6 +2,8 @@
 
 import math
 import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from itertools import pairwise
 
@@ -10,10 +12,8 @@ import numpy as np
 from visum.engine.caches import Caches
 from visum.engine.decoder_runner import DecoderRunner, Prediction
 from visum.engine.prompt import PreparedPrompt, PromptImage
-from visum.engine.strategies import Strategy
-from visum.engine.writer import Writer
 from visum.ops.span import Span
-from visum.ops.state import Mark, SequenceState
+from visum.ops.state import SequenceState
 from visum.ops.tensor import Floats
 
 
@@ -25,21 +25,15 @@ class Phase(Enum):
     DONE = auto()
 
 
-class Request:
-    """Only the engine's thread calls its methods."""
+class Request(ABC):
+    """It reads the prompt, and a subclass does what follows. Only the engine's thread calls its methods."""
 
     state: SequenceState  # from `begin` to `end`
 
-    def __init__(
-        self, prompt: PreparedPrompt, writer: Writer, strategy: Strategy, caches: Caches, transient_tokens: int = 0
-    ) -> None:
+    def __init__(self, prompt: PreparedPrompt, caches: Caches, transient_tokens: int) -> None:
         """`transient_tokens` end this prompt, and will not be in that of the next turn."""
-        self.prompt, self.writer, self.caches = prompt, writer, caches
-        self._strategy = strategy
-        self._draft = next(strategy)
+        self.prompt, self.caches = prompt, caches
         self._chunk_end = 0  # of the prompt, in the step that is under way
-        self._causal_end = 0  # of that step's tokens
-        self._mark: Mark | None = None  # from before that step, if some of its rows may be rejected
         self.prompt_length = len(prompt.ids)
         # Where another question about the same pictures would part from this one, and where the next turn would.
         self._branch_points = prompt.runs[-1].end if prompt.runs else 0, self.prompt_length - transient_tokens
@@ -53,8 +47,26 @@ class Request:
         self._entered: dict[Phase, float] = {}  # when each phase began; for DONE, the time of the latest token
 
     @property
+    @abstractmethod
+    def finished(self) -> bool:
+        """Whether it has its whole result."""
+
+    @abstractmethod
+    def _answer_spans(self, prompt_end: Span | None) -> list[Span]:
+        """The next pass's rows. The first pass reads `prompt_end`. A step may be dropped, and asked for again."""
+
+    @abstractmethod
+    def _take(self, predictions: list[list[Prediction]]) -> None:
+        """The result of that pass, by span."""
+
+    @property
+    def _read_tokens(self) -> Sequence[int]:
+        """Those that may follow the prompt in the state."""
+        return ()
+
+    @property
     def alive(self) -> bool:
-        return not (self.cancelled or self.error or self.writer.finish_reason)
+        return not (self.cancelled or self.error or self.finished)
 
     @property
     def done(self) -> bool:
@@ -103,42 +115,26 @@ class Request:
     def prompt_rows_left(self) -> int:
         return max(self.prompt_length - self.state.length, 0)
 
-    def next_span(self, prompt_rows: int) -> Span:
+    def next_spans(self, prompt_rows: int) -> list[Span]:
         """The next step's rows, with about this many at most from the prompt."""
-        start, prompt = self.state.length, self.prompt
+        start, prompt, chunk = self.state.length, self.prompt, None
         if self.phase is Phase.PREFILL:
             end = self._chunk_end = self._end_of_chunk(start, prompt_rows)
-            ids, image_rows = prompt.ids[start:end], list(prompt.image_rows(start, end))
-        else:
-            ids, image_rows = self.writer.ids[start - self.prompt_length :], []
-        if self._chunk_end < self.prompt_length:
-            span = Span(self.state, ids, 0, image_rows, prompt.positions(start, len(ids)))
-        else:
-            ids = [*ids, *self._draft.tokens]
-            self._causal_end = start + len(ids)
-            self._mark = None if self._draft.wanted == 1 else self.state.mark()
-            span = self._draft.extend(
-                Span(self.state, ids, self._draft.wanted, image_rows, prompt.positions(start, len(ids)))
-            )
-        self.state.reserve(span.rows)  # here, a lack of memory ends this request alone
-        return span
+            wanted, image_rows = int(end == self.prompt_length), list(prompt.image_rows(start, end))
+            chunk = Span(self.state, prompt.ids[start:end], wanted, image_rows, prompt.positions(start, end - start))
+        spans = [chunk] if chunk and not chunk.wanted else self._answer_spans(chunk)
+        for span in spans:
+            span.state.reserve(span.rows)  # here, a lack of memory ends this request alone
+        return spans
 
-    def absorb(self, predictions: list[Prediction]) -> None:
-        """Take the result of the step that read the last span."""
+    def absorb(self, predictions: list[list[Prediction]]) -> None:
+        """Take the result of the step that read the last spans."""
         if self._chunk_end < self.prompt_length:
             self._settle(snapshot=True, lasting=self._chunk_end in self._branch_points)
             self.report_prefill(0)  # a quick step never pauses to report
             return
         self.passes += 1
-        finished = False
-        try:
-            self._draft = self._strategy.send(predictions)
-        except StopIteration:
-            finished = True
-        if self._mark and self.state.length > (kept := min(self._settled, self._causal_end)):
-            self.state.reject(kept, self._mark)  # wrong draft tokens, and any rows that the draft added after them
-        self._mark = None
-        self._settle(snapshot=finished or self.passes == 1)
+        self._take(predictions)
         if self.passes == 1:
             # The state is shared while it grows: the prompt's part of it never changes again.
             self.caches.prefixes.put(self._keys, self.prompt_length, self.state)
@@ -148,9 +144,11 @@ class Request:
             self._entered[Phase.DONE] = time.perf_counter()
         self.progress = "decode", 0.0
 
-    def seconds(self) -> dict[str, float]:
+    def timings(self, earlier: Mapping[str, float]) -> dict[str, float]:
+        """Each stage's milliseconds, after those whose seconds are given."""
         moments = [self._entered.get(phase, 0.0) for phase in (Phase.ENCODE, Phase.PREFILL, Phase.DECODE, Phase.DONE)]
-        return {stage: b - a for stage, (a, b) in zip(("encode", "prefill", "decode"), pairwise(moments), strict=True)}
+        own = {stage: b - a for stage, (a, b) in zip(("encode", "prefill", "decode"), pairwise(moments), strict=True)}
+        return {f"{stage}_ms": round(1000 * seconds, 3) for stage, seconds in {**earlier, **own}.items()}
 
     def end(self) -> None:
         """Hand the state to the cache, and let go of everything large."""
@@ -158,10 +156,9 @@ class Request:
             if self.phase is not Phase.WAIT:
                 state = self.state
                 del self.state
-                self._mark = None
                 if self.error is None and state.length and self.caches.prefixes.budget:
-                    keys = np.concatenate([self._keys, np.array(self.writer.ids, np.int64)])
-                    self.caches.prefixes.put(keys[: min(state.length, self._settled)], self.prompt_length, state)
+                    keys = np.concatenate([self._keys, np.array(self._read_tokens, np.int64)])
+                    self.caches.prefixes.put(keys[: state.length], self.prompt_length, state)
         finally:
             for run in self.prompt.runs:
                 run.image.views, run.image.rows = [], None
@@ -174,11 +171,6 @@ class Request:
         if snapshot and self.caches.prefixes.budget:
             self.state.snapshot(lasting=lasting)
         self.state.trim()
-
-    @property
-    def _settled(self) -> int:
-        """The decoder may have read every token but the newest."""
-        return self.prompt_length + max(len(self.writer.ids) - 1, 0)
 
     def _boundary(self, length: int) -> int:
         """The greatest length, up to this one, at which a step or a cached prefix may end."""

@@ -50,3 +50,14 @@ class Answer:
     accepted_tokens: dict[str, int] = field(default_factory=dict)  # those of them that were right
     tool_calls: tuple[ToolCall, ...] = ()  # their text is no part of `text`
     stop_string: str | None = None  # the one that ended the answer
+
+
+@dataclass(frozen=True)
+class Choice:
+    best: str
+    probabilities: dict[str, float]  # by label, in the order given. They sum to 1
+    coverage: float  # the model's probability that its answer begins with any of the labels
+    prompt_ids: list[int] = field(repr=False)
+    image_tokens: int = field(repr=False)
+    cached_tokens: int = field(repr=False)
+    timings: dict[str, float] = field(repr=False)

@@ -30,7 +30,7 @@ class _Encoding:
 
 @dataclass
 class _Step:
-    spans: dict[Request, Span]
+    spans: dict[Request, list[Span]]
     work: Work[list[list[Prediction]]]
     seconds: float | None  # spent on it so far, if it is timed
 
@@ -45,7 +45,7 @@ class Scheduler:
 
     def submit(self, request: Request) -> None:
         """Safe from any thread."""
-        if request.writer.finish_reason:
+        if request.finished:
             request.end()
         else:
             self.waiting.append(request)
@@ -116,15 +116,17 @@ class Scheduler:
                 elif request.prompt_rows_left <= spare:
                     rows[request] = spare
                     spare -= request.prompt_rows_left
-        spans = {r: span for r, most in rows.items() if not r.error and (span := self._attempt([r], r.next_span, most))}
+        spans = {r: own for r, most in rows.items() if not r.error and (own := self._attempt([r], r.next_spans, most))}
         if not spans:
             return None
         timed = False
         if self._decoder.has_speculated:
-            prompts = [span.rows for request, span in spans.items() if request.phase is Phase.PREFILL]
+            prompts = [own[0].rows for request, own in spans.items() if request.phase is Phase.PREFILL]
             answers, timed = len(spans) - len(prompts), not prompts
             self._decoder.row_cost.sharers = answers + sum(prompts) if answers else len(prompts)
-        return _Step(spans, self._decoder.step(list(spans.values())), 0.0 if timed else None)
+        return _Step(
+            spans, self._decoder.step([span for own in spans.values() for span in own]), 0.0 if timed else None
+        )
 
     def _advance_step(self, step: _Step) -> None:
         started = 0.0 if step.seconds is None else time.perf_counter() - step.seconds
@@ -133,13 +135,14 @@ class Scheduler:
         except StopIteration as finished:
             self._step = None
             if step.seconds is not None:
-                rows = sum(span.rows for span in step.spans.values())
+                rows = sum(span.rows for own in step.spans.values() for span in own)
                 self._decoder.row_cost.record(len(step.spans), rows, time.perf_counter() - started)
-            for request, predictions in zip(step.spans, finished.value, strict=True):
-                self._attempt([request], request.absorb, predictions)
+            predictions = iter(finished.value)
+            for request, own in step.spans.items():
+                self._attempt([request], request.absorb, [next(predictions) for _ in own])
         else:
             if step.seconds is not None:
                 step.seconds = time.perf_counter() - started
-            for request, span in step.spans.items():
+            for request, own in step.spans.items():
                 if request.phase is Phase.PREFILL:
-                    request.report_prefill(share * span.rows)
+                    request.report_prefill(share * own[0].rows)
