@@ -11,6 +11,7 @@ from typing import Any
 from visum.adapters.sources import Lora, open_adapters
 from visum.api.adapting import adapt
 from visum.api.sources import open_model, warn_of_unknown_keys
+from visum.checkpoint.catalogue import long_name
 from visum.checkpoint.folder import Checkpoint
 from visum.checkpoint.gguf_file import is_gguf, peek_architecture
 from visum.checkpoint.gguf_writer import Tensors, write_gguf
@@ -46,7 +47,7 @@ def convert(
     path = _destination(outfile, mmproj)
     with opening():
         adapters = open_adapters(lora, progress is not None)
-        checkpoint = open_model(model, progress=progress is not None)
+        checkpoint = open_model(long_name(model, checkpoint=True), progress=progress is not None)
     if not isinstance(checkpoint, Checkpoint):
         raise ModelError(f"{model} is GGUF already. Convert its checkpoint, or use llama-quantize on it.")
     if path.is_dir():

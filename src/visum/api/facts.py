@@ -1,4 +1,4 @@
-"""What a model's files hold and what would run them, found without reading a weight."""
+"""What a model's files hold and what would run them, found without reading or downloading a weight."""
 
 import math
 import os
@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from visum.api.sources import open_model
 from visum.backends import Backends
 from visum.checkpoint.folder import Checkpoint
+from visum.checkpoint.gguf_file import part_names
+from visum.checkpoint.preview import CheckpointPreview, GgufPreview
+from visum.checkpoint.sources import GgufPair, open_model
 from visum.families.base import Family
 from visum.families.registry import open_family
 from visum.ops.backend import Precision
@@ -28,7 +30,7 @@ def gather_facts(
     progress: bool = False,
 ) -> dict[str, Any]:
     """Plain data, ready for JSON. docs/models.md describes the keys."""
-    source = open_model(model, mmproj, progress=progress)
+    source = open_model(model, mmproj, progress=progress, weights=False)
     family = open_family(source)
     recording = family.record()
     _ = family.template  # a missing one is a correction
@@ -45,6 +47,7 @@ def gather_facts(
         "family": family.name,
         "format": "checkpoint" if checkpoint else "gguf",
         "files": list(map(str, files)),
+        "download_bytes": _download_bytes(source),
         "licence": family.licence[1] if family.licence else None,
         "tower": _settings(family.tower),
         "projector": _settings(family.projector),
@@ -64,6 +67,15 @@ def gather_facts(
         "unknown": family.unknown_keys,
         "unrecorded": [] if checkpoint else list(family.unrecorded),
     }
+
+
+def _download_bytes(source: Checkpoint | GgufPair) -> int:
+    """Of the weights that were read from their headers on the hub."""
+    if isinstance(source, CheckpointPreview):
+        return sum(source.store.files[name] for name in source.weight_files())
+    files = [] if isinstance(source, Checkpoint) else [source.text, source.mmproj]
+    remote = [(f.store, f.path.relative_to(f.store.repo).as_posix()) for f in files if isinstance(f, GgufPreview)]
+    return sum(store.files[part] for store, name in remote for part in part_names(name))
 
 
 def _settings(config: Any, prefix: str = "") -> dict[str, Any]:

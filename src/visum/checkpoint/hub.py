@@ -61,7 +61,10 @@ class HubModel:
             raise failure
         return self.cached() or self._without_hub(snapshot, failure)
 
-    def download(self, progress: bool, check: Check | None, refresh: bool) -> Checkpoint | GgufPaths:
+    def download(
+        self, progress: bool, check: Check | None, refresh: bool, weights: bool = True
+    ) -> Checkpoint | GgufPaths | GgufPair:
+        """Without `weights`, a preview: the small files, and the headers of the others."""
         from visum.checkpoint.hub_client import Commit, UnreachableError
 
         try:
@@ -70,36 +73,48 @@ class HubModel:
             if refresh or not (snapshot := cached_snapshot(self.repo, self.revision)):
                 raise
             return self._without_hub(snapshot, error)
+        if not weights:
+            return self._preview(commit, self._choose(commit))
         model = self._fetch(commit, check)
         commit.adopt()
         cached_snapshot(self.repo, self.revision)  # so that the next start is already a quick one
         return model
 
     def _fetch(self, commit: "Commit", check: Check | None) -> Checkpoint | GgufPaths:
-        from visum.checkpoint.preview import CheckpointPreview, GgufPreview
+        chosen = self._choose(commit)
+        whole = isinstance(chosen, Checkpoint) and all(path.is_file() for path in chosen.weight_paths())
+        if check and not whole:
+            check(self._preview(commit, chosen))
+        if isinstance(chosen, Checkpoint):
+            return self._checkpoint(commit.download(chosen.weight_files()))
+        return _paths(commit.download(all_parts(chosen)), chosen)
 
+    def _choose(self, commit: "Commit") -> Checkpoint | list[str]:
+        """A checkpoint with only its small files, or the names of a GGUF pair."""
         files = sorted(commit.files)
         if self._is_checkpoint(files):
             refuse_adapter(self.repo, files)
             if WEIGHTS not in files and WEIGHTS_INDEX not in files:
                 raise no_weights(self.repo, files)
             # The small files come first: they name the shards, and may rule the model out.
-            folder = commit.download(_small_files(files))
-            weights = self._checkpoint(folder).weight_files()
-            if absent := set(weights) - set(files):
+            checkpoint = self._checkpoint(commit.download(_small_files(files)))
+            if absent := set(checkpoint.weight_files()) - set(files):
                 raise ModelError(f"{self.repo}: its index lists {min(absent)}, which it lacks. Use another revision.")
-            if check and not all((folder / name).is_file() for name in weights):
-                check(CheckpointPreview(folder, self.repo.split("/")[1], commit))
-            return self._checkpoint(commit.download(weights))
+            return checkpoint
         pair = choose_pair(files, self.quant, self.projector is None)
         if pair is None:
             raise no_pair(self.repo, files, self.quant)
         if absent := set(all_parts(pair)) - set(files):
             raise ModelError(f"{self.repo}: the part {min(absent)} of a split model is missing. Choose another QUANT.")
-        if check:
-            projector = GgufFile(self.projector) if self.projector else GgufPreview(commit, pair[1])
-            check(GgufPair(GgufPreview(commit, pair[0]), projector))
-        return _paths(commit.download(all_parts(pair)), pair)
+        return pair
+
+    def _preview(self, commit: "Commit", chosen: Checkpoint | list[str]) -> Checkpoint | GgufPair:
+        from visum.checkpoint.preview import CheckpointPreview, GgufPreview
+
+        if isinstance(chosen, Checkpoint):
+            return CheckpointPreview(chosen.folder, chosen.name, commit)
+        projector = GgufFile(self.projector) if self.projector else GgufPreview(commit, chosen[1])
+        return GgufPair(GgufPreview(commit, chosen[0]), projector)
 
     def _usable(self, snapshot: Snapshot) -> Checkpoint | GgufPaths | None:
         """The model, if the snapshot has its weights and its vocabulary."""

@@ -3,8 +3,10 @@
 import contextlib
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
+from visum.checkpoint.catalogue import did_you_mean, long_name
 from visum.checkpoint.folder import ADAPTER_CONFIG, CONFIG, Checkpoint
 from visum.checkpoint.gguf_file import gguf_files, is_gguf
 from visum.checkpoint.hub import Check, GgufPaths, HubModel
@@ -31,12 +33,16 @@ def open_model(
     progress: bool = False,
     refresh: bool = False,
     check: Check | None = None,
+    weights: bool = True,
 ) -> Checkpoint | GgufPair:
-    """Open a checkpoint or a GGUF pair: a path, `[hf:]user/repo[:quant][@revision]` or `ollama:name[:tag]`.
+    """Open a path, a catalogue's name, `[hf:]user/repo[:quant][@revision]` or `ollama:name[:tag]`.
 
     With `refresh`, the hub is asked for a newer commit than the cached one. Before any weights are downloaded, `check`
-    gets the model with zeros in their place, and may raise. So it does if a file is too large to map.
+    gets the model with zeros in their place, and may raise. So it does if a file is too large to map. Without
+    `weights`, that preview is the result, and none are downloaded.
     """
+    typed, model = model, long_name(model)
+    found: Checkpoint | GgufPaths | GgufPair
     try:
         projector = None if mmproj is None else _existing(mmproj)
         if not isinstance(model, str) or Path(model).exists():
@@ -44,9 +50,11 @@ def open_model(
         elif model.startswith("ollama:"):
             return open_ollama(model.removeprefix("ollama:"), projector)
         elif wanted := _hub_model(model, projector):
-            found = _from_hub(model, wanted, progress, refresh, check)
+            found = _from_hub(str(typed), wanted, progress, refresh, check, weights)
         else:
-            found = _local(_existing(model))
+            found = _local(_existing(model, did_you_mean))
+        if isinstance(found, GgufPair):
+            return found
         if not isinstance(found, Checkpoint):
             return open_pair(found[0], projector or found[1])
     except UnmappableError as error:
@@ -64,6 +72,7 @@ def open_model(
 
 def hub_model(model: object) -> HubModel | None:
     """What an opened model's name stood for on the hub."""
+    model = long_name(model) if isinstance(model, str) else model
     local = not isinstance(model, str) or Path(model).expanduser().exists() or model.startswith("ollama:")
     return None if local else _hub_model(str(model), None)
 
@@ -85,7 +94,8 @@ def _hub_model(model: str, projector: Path | None) -> HubModel | None:
     if address := _HUB_ADDRESS.match(name):
         raise ModelError(f"{name}: this is a web address. Give the repository's name: {address[1]}")
     if not explicit and _OLLAMA_NAME.fullmatch(model):
-        raise ModelError(f"{model}: no such file or folder. For a model that Ollama has pulled, write ollama:{model}")
+        remedy = f"For a model that Ollama has pulled, write ollama:{model}"
+        raise ModelError(f"{model}: no such file or folder.{did_you_mean(model)} {remedy}")
     if explicit and not match:
         raise ModelError(f"{name}: not a hub name. Write USER/REPO[:QUANT][@REVISION].")
     if not match or (not explicit and model.lower().endswith(_FILE_SUFFIXES)):
@@ -94,24 +104,28 @@ def _hub_model(model: str, projector: Path | None) -> HubModel | None:
     return HubModel(match[1], match[3] or "main", quant, bool(explicit or quant or projector), projector)
 
 
-def _from_hub(name: str, model: HubModel, progress: bool, refresh: bool, check: Check | None) -> Checkpoint | GgufPaths:
+def _from_hub(
+    name: str, model: HubModel, progress: bool, refresh: bool, check: Check | None, weights: bool
+) -> Checkpoint | GgufPaths | GgufPair:
     if not refresh and (cached := model.cached()):
         return cached
     folder = Path(model.repo).parent
-    if not name.startswith("hf:") and folder.is_dir() and not cached_snapshot(model.repo, model.revision):
+    if name.startswith(model.repo) and folder.is_dir() and not cached_snapshot(model.repo, model.revision):
         raise ModelError(
             f"{name}: no such file or folder in {folder.absolute()}. Check the path; "
             "to download a hub repository of this name, run from another folder."
         )
-    return model.download(progress, check, refresh)
+    return model.download(progress, check, refresh, weights)
 
 
-def _existing(name: str | os.PathLike[str]) -> Path:
+def _existing(name: str | os.PathLike[str], advice: Callable[[str], str] = lambda name: "") -> Path:
     if not isinstance(name, str | os.PathLike):
         raise ModelError(f"a model's file cannot be of type {type(name).__name__}. Give its path or its name.")
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
     if not os.fspath(name) or not path.exists():
-        raise ModelError(f"{os.fspath(name) or repr('')}: no such file or folder. Check the path.")
+        raise ModelError(
+            f"{os.fspath(name) or repr('')}: no such file or folder. Check the path.{advice(os.fspath(name))}"
+        )
     return path
 
 

@@ -19,6 +19,7 @@ COMMANDS = {
     "locate": "find boxes or points in a picture",
     "batch": "answer for every picture and PDF page in some folders",
     "serve": "start an OpenAI-compatible server with a web page",
+    "models": "list models to try, and those that are on this machine",
     "pull": "download a model from the hub, or update the cached copy",
     "convert": "write a checkpoint as GGUF",
     "info": "show what a model's files hold and what will run them",

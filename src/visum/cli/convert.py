@@ -19,7 +19,7 @@ def _threads(text: str) -> int:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a checkpoint folder or a hub name")
+    parser.add_argument("model", metavar="MODEL", help="a checkpoint folder, a hub name, or a name from `visum models`")
     parser.add_argument(
         "--outtype",
         type=str.lower,

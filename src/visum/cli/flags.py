@@ -20,15 +20,18 @@ _OLD_MARKER = "<__image__>"  # llama-mtmd-cli's, before it took audio too
 _ESCAPES = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"'": b"'", b'"': b'"', b"\\": b"\\"}
 
 
-def add_source_flags(parser: argparse.ArgumentParser, default: str | None = None) -> None:
-    """Which model: `arguments.model` and `arguments.mmproj`."""
+def add_source_flags(parser: argparse.ArgumentParser, default: str | None = None, *, positional: bool = False) -> None:
+    """Which model: `arguments.model` and `arguments.mmproj`. With `positional`, the model needs no -m."""
     group = parser.add_argument_group("model")
     source = group.add_mutually_exclusive_group(required=default is None)
-    source.add_argument("-m", "--model", help="a checkpoint folder, a hub name, a GGUF file or ollama:NAME[:TAG]")
+    names = "a name from `visum models`, a checkpoint folder, a hub name, a GGUF file or ollama:NAME[:TAG]"
+    source.add_argument("-m", "--model", help=names)
     hub = "a GGUF pair from the hub"
     source.add_argument("-hf", "-hfr", "--hf-repo", dest="model", type="hf:{}".format, metavar="REPO[:QUANT]", help=hub)
     group.add_argument("-mm", "--mmproj", metavar="FILE", help="the GGUF projector (default: the one beside the model)")
     parser.set_defaults(model=default)
+    if positional:
+        source.add_argument("model", nargs="?", default=argparse.SUPPRESS, metavar="MODEL", help="the same as -m")
 
 
 def add_adapter_flags(add: Callable[..., argparse.Action]) -> None:

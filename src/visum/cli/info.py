@@ -14,7 +14,7 @@ _MARGIN, _WIDTH = 15, 100
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_source_flags(parser)
+    add_source_flags(parser, positional=True)
     parser.add_argument("--precision", choices=["exact", "fast"], default="fast", help="as for visum run")
     parser.add_argument("--backend", choices=["auto", "cpu", "numpy", "torch"], default="auto", help="as for visum run")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -39,6 +39,10 @@ def execute(arguments: argparse.Namespace) -> None:
 def _sections(facts: Mapping[str, Any]) -> Iterator[tuple[str, list[str]]]:
     yield "Family", [f"{facts['family']} ({facts['format']})"]
     yield "Files", facts["files"]
+    yield (
+        "Download",
+        [f"{_size(size)} of weights, not yet on this machine"] if (size := facts["download_bytes"]) else [],
+    )
     yield "Licence", _wrap(facts["licence"] or "")
     for part in ("tower", "projector", "decoder", "preprocessing"):
         yield part.capitalize(), _pairs(facts[part])

@@ -61,4 +61,9 @@ class CommandParser(argparse.ArgumentParser):
 
     def error(self, message: str) -> Any:
         """One line: the usage of a command with forty flags would bury it."""
+        if message.startswith("one of the arguments -m/--model"):
+            from visum.cli.models import suggestion
+
+            advice = suggestion(self.prog.split()[-1])
+            message = f"a model is required: -m/--model or -hf. {advice} `visum models` lists more."
         self.exit(2, f"{self.prog}: error: {message}\n")

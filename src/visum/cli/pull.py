@@ -7,7 +7,8 @@ from visum.cli.terminal import exit_on_interrupt
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="USER/REPO[@REVISION], or hf:USER/REPO[:QUANT][@REVISION]")
+    names = "a name from `visum models`, USER/REPO[@REVISION], or hf:USER/REPO[:QUANT][@REVISION]"
+    parser.add_argument("model", metavar="MODEL", help=names)
 
 
 def execute(arguments: argparse.Namespace) -> None:

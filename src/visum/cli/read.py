@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import visum
+from visum.checkpoint.catalogue import long_name
 from visum.cli import flags, jobs
 from visum.cli.terminal import exit_on_interrupt, harmless, note
 
@@ -72,7 +73,7 @@ def _execute(arguments: argparse.Namespace) -> int:
     if arguments.review:
         check_review(arguments.review, output)
     # The default model's recipe is named so that a missing extra is found before the download.
-    recipe = arguments.recipe or ("granite-docling" if load["model"] == DEFAULT_MODEL else None)
+    recipe = arguments.recipe or ("granite-docling" if long_name(load["model"]) == DEFAULT_MODEL else None)
     options = flags.generation_options(arguments)
     layout = arguments.layout and (
         os.path.realpath(arguments.layout) if os.path.lexists(arguments.layout) else arguments.layout

@@ -12,6 +12,7 @@ import numpy as np
 from visum.api.loading import MOST_THREADS
 from visum.api.sources import open_model
 from visum.backends import open_backends
+from visum.checkpoint.catalogue import long_name, source_checkpoint
 from visum.checkpoint.folder import Checkpoint
 from visum.engine.options import check_number
 from visum.errors import BackendError, ModelError, RequestError
@@ -53,7 +54,7 @@ def verify(
     backends = open_backends(backend, precision, threads, device, kv_cache)
     family = open_family(open_model(model, mmproj, progress=progress))
     recording = family.record()
-    checkpoint, source = _source_of(family, against, progress)
+    checkpoint, source = _source_of(family, against or source_checkpoint(model), progress)
     independent = _has_reference(source, checkpoint)
     if not independent and source is family and backend == "numpy":
         raise RequestError(
@@ -129,7 +130,9 @@ def _has_reference(family: Family, checkpoint: Checkpoint) -> bool:
 
 
 def _source_of(family: Family, against: str | None, progress: bool) -> tuple[Checkpoint, Family]:
-    checkpoint = family.source if against is None else open_model(against, progress=progress)
+    checkpoint = (
+        family.source if against is None else open_model(long_name(against, checkpoint=True), progress=progress)
+    )
     if not isinstance(checkpoint, Checkpoint):
         problem = f"{family.origin}: a GGUF pair needs" if against is None else f"{against} is GGUF, and verify needs"
         raise ModelError(
