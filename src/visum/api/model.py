@@ -21,6 +21,7 @@ from visum.engine.encoder_runner import EncoderRunner
 from visum.engine.engine_thread import EngineThread
 from visum.engine.messages import Images, Message, Prompt, as_list, spaces_answers
 from visum.engine.options import Options, check_options, with_sampling_defaults
+from visum.engine.parsing import as_schema
 from visum.engine.prompt import PreparedPrompt, prepare
 from visum.engine.results import Answer, Choice, ToolCall
 from visum.engine.scheduler import Scheduler
@@ -236,6 +237,10 @@ class Model:
         """The list is a result's `prompt_ids`."""
         family = self._family
         self._holders.add(caches)
+        if options.get("show_schema") and "schema" in options:
+            from visum.engine.shown_schema import with_schema_shown
+
+            prompt = with_schema_shown(prompt, options, raw)
         parts, thinking = render_thinking(
             family, self._template, prompt, images, system, raw, self._default_system, options
         )
@@ -276,6 +281,7 @@ class Model:
 
         def summarise() -> Answer:
             assert writer.finish_reason
+            text, whole = writer.message_text(), writer.finish_reason == "stop" and writer.stop_string is None
             answer = Answer(
                 text="".join(writer.texts),
                 finish_reason=writer.finish_reason,
@@ -292,8 +298,10 @@ class Model:
                 accepted_tokens=dict(writer.accepted),
                 tool_calls=tuple(writer.tool_calls),
                 stop_string=writer.stop_string,
+                confidence=writer.confidence.by_field(text, whole=whole) if writer.confidence else {},
+                _schema=as_schema(options["schema"]) if "schema" in options else None,
             )
-            finished(writer.message_text(), answer.reasoning)
+            finished(text, answer.reasoning)
             return answer
 
         return Stream(self._engine, request, progress, summarise)

@@ -89,6 +89,8 @@ def add_generation_flags(parser: argparse.ArgumentParser) -> None:
     speculate = "check several guessed tokens in each pass; the answer is the same (default: on)"
     add("--speculate", type=_switch, metavar="on|off", help=speculate)
     _add_text_flag(add, ["-j", "--json-schema"], ["-jf", "--json-schema-file"], "SCHEMA", "answer in JSON that fits")
+    shown = "also tell the model the schema's fields and descriptions"
+    add("--show-schema", action="store_true", default=None, help=shown)
     _add_text_flag(add, ["--grammar"], ["--grammar-file"], "GRAMMAR", "answer within a GBNF or Lark grammar")
     think = "whether the model reasons before it answers (default: as its chat template says)"
     add("--think", "-rea", "--reasoning", type=_switch, metavar="on|off", help=think)

@@ -61,6 +61,7 @@ def execute(arguments: argparse.Namespace) -> int | None:
             quiet=arguments.json,
         )
         if arguments.json:
-            print(json.dumps({key: getattr(answer, key) for key in (*JSON_KEYS, "reasoning")}), flush=True)
+            keys = *JSON_KEYS, "reasoning", "confidence"
+            print(json.dumps({key: getattr(answer, key) for key in keys}), flush=True)
         explain_ending(answer, arguments, model.context)
     return None

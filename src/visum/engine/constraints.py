@@ -11,6 +11,7 @@ from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
 from visum.engine.gbnf import GbnfError, to_lark
+from visum.engine.parsing import as_schema
 from visum.engine.schemas import Schema
 from visum.errors import RequestError
 
@@ -66,7 +67,7 @@ def constraint_source(options: "Options") -> str:
     if (source := options.get("grammar")) is not None:
         parts = len(_GRAMMAR_PART.findall(source[:LARGEST_CONSTRAINT]))
     else:
-        schema = dict(options["schema"] or {})
+        schema = dict(as_schema(options["schema"] or {}))
         parts = _count_schemas(schema)
         try:
             source = json.dumps(schema, ensure_ascii=False, allow_nan=False)

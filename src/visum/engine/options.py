@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, cast, get_args
 
 from visum.checkpoint.settings import Settings
+from visum.engine.parsing import as_schema
 from visum.engine.template_arguments import check_arguments
 from visum.engine.tools.options import check_tool_options
 from visum.errors import RequestError
@@ -49,7 +50,8 @@ class Options(TypedDict, total=False):
     top_logprobs: int | None
     image_max_tokens: int | None
     decode: DecodeMode | None
-    schema: Mapping[str, Any] | None
+    schema: Mapping[str, Any] | type | None
+    show_schema: bool | None
     grammar: str | None
     special: bool | None
     cache_prompt: bool | None
@@ -76,9 +78,9 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "top_logprobs": (int, 0, 100),
     "image_max_tokens": (int, 1, math.inf),
 }
-_TYPES: dict[str, type] = {"schema": Mapping, "grammar": str, "logit_bias": Mapping, "template_arguments": Mapping}
+_TYPES: dict[str, type] = {"grammar": str, "logit_bias": Mapping, "template_arguments": Mapping}
 _TYPES |= dict.fromkeys(("include_stop", "ignore_eos", "special", "cache_prompt", "think", "speculate"), bool)
-_TYPES["parallel_tool_calls"] = bool
+_TYPES |= dict.fromkeys(("parallel_tool_calls", "show_schema"), bool)
 # generation_config.json's keys, with the option that each sets and transformers' default.
 SAMPLING_KEYS: dict[str, tuple[str, float]] = {
     "temperature": ("temperature", 1.0),
@@ -116,6 +118,8 @@ def check_options(options: Mapping[str, Any]) -> Options:
         raise RequestError("a schema and a grammar cannot both constrain one answer. Give one of them.")
     if given.get("ignore_eos") and given.keys() & {"schema", "grammar"}:
         raise RequestError("a constrained answer must be able to end. Leave out ignore_eos.")
+    if "schema" in given:
+        given["schema"] = as_schema(given["schema"])
     if "logit_bias" in given:
         given["logit_bias"] = dict(map(_check_bias, given["logit_bias"].items()))
     if "stop" in given:

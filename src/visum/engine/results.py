@@ -1,9 +1,17 @@
 """What a request gives back."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
+from visum.engine.parsing import parse
+
 FinishReason = Literal["stop", "length", "loop"]
+_CUT_SHORT = {
+    "length": "it was cut off at its token limit. Raise max_tokens or the context, or bound the schema's lengths",
+    "loop": "it fell into a loop and was ended. Bound the schema's strings and lists",
+}
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,21 @@ class Answer:
     accepted_tokens: dict[str, int] = field(default_factory=dict)  # those of them that were right
     tool_calls: tuple[ToolCall, ...] = ()  # their text is no part of `text`
     stop_string: str | None = None  # the one that ended the answer
+    confidence: dict[str, float] = field(default_factory=dict)  # of each value that a schema asked for, by its path
+    _schema: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
+
+    @cached_property
+    def parsed(self) -> Any:
+        """The instance of a Pydantic class that was the schema, or the JSON value. None without a schema.
+
+        It raises a RequestError that says why, if the answer was cut short or fails the class's validation.
+        """
+        if self._schema is None or (self.tool_calls and not self.text.strip()):
+            return None
+        cut_short = _CUT_SHORT.get(self.finish_reason)
+        if self.stop_string is not None:
+            cut_short = f"the stop string {self.stop_string!r} ended it. Leave that out"
+        return parse(self._schema, self.text, cut_short)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from typing import TYPE_CHECKING
 
+from visum.engine.confidence import Confidence
 from visum.engine.decoder_runner import Prediction
 from visum.engine.generation import LogitRules, check_sampler, default_limit
 from visum.engine.loops import LoopGuard
@@ -48,6 +49,7 @@ class Writer:
             raise RequestError(f"{mode} decoding cannot honour {family.generation.origin}. Use verified or slow.")
         top_p_first = family.top_p_first
         self.sampler = Sampler(options, prompt_ids, vocabulary, family.end_tokens, top_p_first, rules)
+        self.confidence = Confidence(family) if "schema" in options else None
         self.ids: list[int] = []
         self.logprobs: list[float] = []
         self.texts: list[str] = []
@@ -66,7 +68,11 @@ class Writer:
 
     def choose(self, prediction: Prediction) -> int:
         prediction.check()  # here, and not for a whole pass: what follows a wrong draft token does not count
-        return self.sampler.choose(prediction, self.ids, self.reasoner.allowed())
+        allowed = self.reasoner.allowed()
+        token = self.sampler.choose(prediction, self.ids, allowed)
+        if self.confidence:
+            self.confidence.note(token, prediction.logits, allowed)
+        return token
 
     def write(self, token: int, prediction: Prediction, *, ends: bool | None = None) -> bool:
         """Append a token, and say whether the answer goes on. `ends` overrides the test for an end token."""
