@@ -38,21 +38,23 @@ class Transformers:
         self.model, report = model.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
         assert not report["missing_keys"], report
 
-    def answer(self, prompt, limit):
+    def inputs(self, prompt):
         content = [
             {"type": "text", "text": part}
             if isinstance(part, str)
             else {"type": "image", "image": Image.fromarray(part)}
             for part in prompt
         ]
-        inputs = self.processor.apply_chat_template(
+        return self.processor.apply_chat_template(
             [{"role": "user", "content": content}],
             add_generation_prompt=True,
             tokenize=True,
             return_dict=True,
             return_tensors="pt",
         )
-        placeholder = self.model.config.image_token_id
+
+    def answer(self, prompt, limit):
+        inputs, placeholder = self.inputs(prompt), self.model.config.image_token_id
         return answer_of(inputs["input_ids"][0].tolist(), placeholder, *greedy(self.model, limit, **inputs))
 
 
