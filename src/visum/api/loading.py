@@ -17,7 +17,7 @@ from visum.api.memory import MemoryCheck
 from visum.api.model import Model
 from visum.api.sources import open_model, preset_of, warn_of_unknown_keys
 from visum.architectures.recording import Recording
-from visum.backends import open_backends
+from visum.backends import Backends, open_backends
 from visum.checkpoint.fingerprint import stamp_of
 from visum.checkpoint.folder import Checkpoint
 from visum.checkpoint.settings import Settings
@@ -63,16 +63,53 @@ def load(
     scale. `quantize` is a type such as "q4_k_m" for a checkpoint's text model; the result is kept for the next time.
     `kv_cache="int8"` halves the memory that a long context takes and reads, at a small cost in accuracy.
     """
+    return load_on(
+        check_and_open_backends(backend, precision, threads, device, kv_cache),
+        model,
+        mmproj,
+        lora=lora,
+        quantize=quantize,
+        threads=threads,
+        context=context,
+        chat_template=chat_template,
+        parallel=parallel,
+        cache_mb=cache_mb,
+        progress=progress,
+        refresh=refresh,
+    )
+
+
+def check_and_open_backends(
+    name: str, precision: Precision, threads: int | None, device: str | None, kv_cache: str | None
+) -> Backends:
     if precision not in ("exact", "fast"):
         raise RequestError(f"precision must be exact or fast, not {precision!r}.")
     threads = None if threads is None else check_number("threads", threads, int, 1, MOST_THREADS)
+    return open_backends(name, precision, threads, device, kv_cache)
+
+
+def load_on(
+    backends: Backends,
+    model: str | os.PathLike[str],
+    mmproj: str | os.PathLike[str] | None = None,
+    *,
+    lora: Lora | None = None,
+    quantize: str | None = None,
+    threads: int | None = None,
+    context: int | None = None,
+    chat_template: str | None = None,
+    parallel: int = 8,
+    cache_mb: int = 1024,
+    progress: bool = False,
+    refresh: bool = False,
+) -> Model:
+    """As `load`, on back ends that other models may share. `threads` is only for quantising."""
     context = None if context is None else check_number("context", context, int, 1, math.inf)
     parallel = check_number("parallel", parallel, int, 1, 1024)
     cache_mb = check_number("cache_mb", cache_mb, int, 0, math.inf)
     mix = None if quantize is None else mix_name(quantize)
 
     started = time.perf_counter()
-    backends = open_backends(backend, precision, threads, device, kv_cache)
     memory = MemoryCheck(model, backends)
     adapters = open_adapters(lora, progress, refresh)
     check = partial(check_fit, memory, adapters, mix)

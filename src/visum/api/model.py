@@ -68,8 +68,9 @@ class Model:
         self.locate_tasks = tuple(family.grounding.prompts) if family.grounding else ()
         self.backend = encoder.stages | decoder.stages
         self._family, self._template, self._host = family, template, backends.host
+        self._backends = backends
         self._encoder, self._decoder = encoder, decoder
-        self._engine = EngineThread(Scheduler(encoder, decoder, parallel))
+        self._engine = EngineThread(Scheduler(encoder, decoder, parallel, backends.turns))
         self._caches = Caches(cache_bytes)
         self._load_seconds = load_seconds
         self._default_system = system
@@ -83,7 +84,7 @@ class Model:
         """
         self._engine.close(partial(closed_error, self.name))
         self._holders.empty(self.name)
-        self._family = self._template = self._host = stand_in(self.name)
+        self._family = self._template = self._host = self._backends = stand_in(self.name)
         self._caches = Caches(0)
         gc.collect()
         for backend in self._backend_types:
@@ -316,6 +317,11 @@ def plan_search(model: Model, query: Query, options: Mapping[str, Any]) -> Searc
 def may_reason(model: Model) -> bool:
     """Whether any model of its family reasons before it answers. It is no part of the public interface."""
     return model._family.reasoning_markers is not None
+
+
+def backends_of(model: Model) -> Backends:
+    """It is no part of the public interface."""
+    return model._backends
 
 
 def runners(model: Model) -> tuple[EncoderRunner, DecoderRunner]:

@@ -24,7 +24,11 @@ class Stream(Handle[Answering]):
         return self
 
     def __next__(self) -> Piece:
+        return self._next(paced=True)
+
+    def _next(self, *, paced: bool) -> Piece:
         request, unread = self._request, self._request.writer.unread
+        request.paced = paced
         self._wait(lambda: unread or request.done)
         if unread:
             return unread.popleft()
@@ -37,9 +41,18 @@ class Stream(Handle[Answering]):
     def result(self) -> Answer:
         """Read to the end, and return the whole answer."""
         request = self._request  # not `self`, which the engine's thread must not keep alive
+        request.paced = False
         self._wait(lambda: request.done)
         for _ in self:
             pass
         if self._answer is None:
             raise RequestError("the answer was stopped before its end. Ask again.")
         return self._answer
+
+
+def next_event(stream: Stream, *, paced: bool) -> Piece | Answer:
+    """For the server, which also gathers whole replies from pieces. Those need no steady pace."""
+    try:
+        return stream._next(paced=paced)
+    except StopIteration:
+        return stream.result()

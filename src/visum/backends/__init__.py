@@ -4,8 +4,9 @@ import importlib.util
 import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from visum.backends.turns import Turns
 from visum.errors import BackendError
 from visum.ops.backend import Backend, HostBackend, Precision
 from visum.ops.program import Program
@@ -15,9 +16,10 @@ BACKEND_NAMES = ("auto", "cpu", "numpy", "torch")
 
 @dataclass(frozen=True)
 class Backends:
-    """Back ends in order of preference."""
+    """Back ends in order of preference. Several models may share them, and so their threads."""
 
     chain: Sequence[Backend]
+    turns: Turns = field(default_factory=Turns)
 
     @property
     def host(self) -> HostBackend:

@@ -39,7 +39,7 @@ class DecoderRunner:
     def __init__(self, graph: DecoderGraph, backends: Backends) -> None:
         backend = backends.choose(graph.program)
         self.executable = backend.compile(graph.program)
-        self._graph, self._backend = graph, backend
+        self.graph, self._backend = graph, backend
         self.whole_pictures = graph.whole_pictures
         self.rows_per_step = backend.rows_per_step
         self.draft_rows = backend.draft_rows
@@ -63,7 +63,7 @@ class DecoderRunner:
         """Advance each span's state by all its rows. If the work is dropped, no state has changed."""
         for span in spans:
             span.state.reserve(span.rows)
-        outputs = yield from self.executable.run(Call(self._graph.make_inputs(Step(spans)), spans))
+        outputs = yield from self.executable.run(Call(self.graph.make_inputs(Step(spans)), spans))
         predictions = (
             Prediction(logits, int(best), total)
             for logits, (best, total) in zip(outputs["logits"], outputs["argmax"].tolist(), strict=True)

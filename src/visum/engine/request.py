@@ -42,6 +42,7 @@ class Request(ABC):
         self.phase = Phase.WAIT
         self.progress = ("wait", 0.0)  # the stage, and the share of it that is done
         self.in_line_since = 0.0  # for the encoder
+        self.paced = False  # somebody is reading it piece by piece
         self.cancelled = False
         self.error: BaseException | None = None
         self._entered: dict[Phase, float] = {}  # when each phase began; for DONE, the time of the latest token

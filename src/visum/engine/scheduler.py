@@ -3,14 +3,18 @@
 Only the engine's thread calls these methods, but for `submit`.
 """
 
+import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from visum.backends.turns import Turns
 from visum.engine.decoder_runner import DecoderRunner, Prediction
 from visum.engine.encoder_runner import EncoderRunner
+from visum.engine.pacing import Pacer
 from visum.engine.prompt import PromptImage
 from visum.engine.request import Phase, Request
 from visum.errors import BackendError
@@ -18,7 +22,9 @@ from visum.ops.backend import Work
 from visum.ops.span import Span
 from visum.ops.tensor import Floats
 
-_ROWS_BESIDE_STREAMS = 8  # a prefill chunk is this many times shorter while other answers are streaming
+_ROWS_BESIDE_ANSWERS = 8  # a prefill chunk is this many times shorter while other answers are being written
+_ROWS_BESIDE_READERS = 32  # and while one is read as it comes: then the chunk takes about as long as the rest of a step
+_CROWDED_SLICE = 0.01  # seconds, while other models want the threads
 
 
 @dataclass
@@ -35,9 +41,14 @@ class _Step:
     seconds: float | None  # spent on it so far, if it is timed
 
 
+def _has_reader(requests: Iterable[Request]) -> bool:
+    return any(request.paced and request.phase is Phase.DECODE for request in requests)
+
+
 class Scheduler:
-    def __init__(self, encoder: EncoderRunner, decoder: DecoderRunner, slots: int) -> None:
+    def __init__(self, encoder: EncoderRunner, decoder: DecoderRunner, slots: int, turns: Turns) -> None:
         self._encoder, self._decoder, self._slots = encoder, decoder, slots
+        self._turns, self._pacer = turns, Pacer()
         self.waiting: deque[Request] = deque()
         self.active: list[Request] = []
         self._encoding: _Encoding | None = None
@@ -52,14 +63,12 @@ class Scheduler:
 
     def turn(self) -> None:
         """A short piece of work, some tens of milliseconds at most: of a decoder step, and of an encoding."""
-        while self.waiting and len(self.active) < self._slots:
-            self.active.append(request := self.waiting.popleft())
-            self._attempt([request], request.begin, self._decoder)
-        self._attempt(self.active, self._plan)
-        if step := self._step:
-            self._attempt(list(step.spans), self._advance_step, step)
-        if encoding := self._encoding:
-            self._attempt([encoding.request], self._advance_encoding, encoding)
+        with self._turns.take(id(self)) as crowded:
+            while self.waiting and len(self.active) < self._slots:
+                self.active.append(request := self.waiting.popleft())
+                self._attempt([request], request.begin, self._decoder)
+            self._attempt(self.active, self._plan)
+            self._work(_CROWDED_SLICE if crowded else math.inf)
         self.retire()
 
     def retire(self) -> None:
@@ -84,6 +93,27 @@ class Scheduler:
                 request.error = fault
             return None
 
+    def _work(self, longest: float) -> None:
+        """Long slices and full steps get the most done, so the time is halved only for an answer that has a reader."""
+
+        def decode(step: _Step) -> None:
+            self._decoder.executable.pause_seconds = longest
+            self._attempt(list(step.spans), self._advance_step, step)
+
+        def encode(encoding: _Encoding, seconds: float) -> None:
+            self._encoder.executable.pause_seconds = min(seconds, longest)
+            self._attempt([encoding.request], self._advance_encoding, encoding)
+
+        step, encoding = self._step, self._encoding
+        if step and encoding and _has_reader(step.spans):
+            prefills = any(request.phase is Phase.PREFILL for request in step.spans)
+            self._pacer.share(partial(decode, step), partial(encode, encoding), 0.5 if prefills else 1)
+            return
+        if step:
+            decode(step)
+        if encoding:
+            encode(encoding, longest)
+
     def _plan(self) -> None:
         self._encoding = self._encoding or self._next_encoding()
         self._step = self._step or self._next_step()
@@ -107,7 +137,9 @@ class Scheduler:
         """Every answer's next rows, a chunk of the oldest prompt, and any prompts short enough to be read whole."""
         ready = [request for request in self.active if request.alive and request.next_image() is None]
         rows = {request: 0 for request in ready if request.phase is Phase.DECODE}
-        chunk = spare = self._decoder.rows_per_step // (_ROWS_BESIDE_STREAMS if rows else 1)
+        chunk = spare = self._decoder.rows_per_step // (_ROWS_BESIDE_ANSWERS if rows else 1)
+        if _has_reader(rows):
+            chunk = max(self._decoder.rows_per_step // _ROWS_BESIDE_READERS, 1)
         for request in ready:
             if request.phase is Phase.PREFILL:
                 self._attempt([request], request.reuse_prefix)

@@ -1,5 +1,6 @@
 """What a back end provides."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -55,6 +56,8 @@ class Taps:
 
 class Executable(ABC):
     """A program with its weights in place. Starting a run abandons any earlier one that is unfinished."""
+
+    pause_seconds = math.inf  # asks a run, even one that has begun, to yield this soon if it can
 
     @abstractmethod
     def run(self, call: Call) -> Work[dict[str, Floats]]:

@@ -73,9 +73,10 @@ class CpuExecutable(Executable):
             seconds, phases = (ctypes.c_double * count)(), (abi.Phase * (count * abi.MOST_PHASES))()
             native.seconds, native.phases = ctypes.addressof(seconds), ctypes.addressof(phases)
             native.planned_threads = profiler.planned_threads
-        arguments = self._workspace, ctypes.byref(native), ctypes.byref(cursor), SLICE_SECONDS
+        arguments = self._workspace, ctypes.byref(native), ctypes.byref(cursor)
         while cursor.op < count:
-            abi.check(self.engine.library.visum_run(self.engine.handle, *arguments))
+            longest = min(SLICE_SECONDS, self.pause_seconds)
+            abi.check(self.engine.library.visum_run(self.engine.handle, *arguments, longest))
             if cursor.op < count:
                 yield (cursor.op + cursor.task / max(cursor.tasks, 1)) / count
                 check_turn()
