@@ -18,7 +18,7 @@ VISUM = [sys.executable, "-c", "import sys, visum.cli; sys.exit(visum.cli.main()
 @contextmanager
 def command(*flags, program=VISUM):
     words = [*program, "serve", "-m", tiny.checkpoint("smolvlm"), "--port", "0", "-t", "1", "--precision", "exact"]
-    with subprocess.Popen([*words, "--backend", "cpu", *flags], stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen([*words, "--backend", "cpu", "-q", *flags], stderr=subprocess.PIPE, text=True) as process:
         try:
             url = re.search(r"http://127\.0\.0\.1:\d+", process.stderr.readline())[0]
             with httpx.Client(base_url=url, trust_env=False, timeout=120) as client:

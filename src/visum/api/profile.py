@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from visum.api.model import Model
+from visum.api.model import Model, backends_of, runners
+from visum.backends import Backends
 from visum.documents.recipes import PLAIN, choose_recipe
 from visum.families.base import Family
 
@@ -33,15 +34,21 @@ class _Traits:
         return self._tokenizer.id_of(text) is not None
 
 
-def profile_of(model: Model) -> Profile:
-    family = model._family
+def profile_of(model: Model, backends: Backends | None = None) -> Profile:
+    """With `backends`, as it would be on those."""
+    family, backends, (encoder, decoder) = model._family, backends or backends_of(model), runners(model)
+    stages = {
+        "encode": encoder.graph.program,
+        "positions": encoder.graph.table_resizer,
+        "decode": decoder.graph.program,
+    }
     files = [path.stat() for path in family.source.weight_paths()]
     return Profile(
         family=family.name,
         context=model.context,
         file_bytes=sum(file.st_size for file in files),
         modified=max(file.st_mtime for file in files),
-        backend=model.backend,
+        backend={stage: backends.choose(program).name for stage, program in stages.items() if program},
         locate_tasks=model.locate_tasks,
         mainly_locates=bool(family.grounding and family.grounding.specialist),
         reads_documents=choose_recipe(_Traits(model.name, family), None) is not PLAIN,

@@ -20,10 +20,12 @@ _OLD_MARKER = "<__image__>"  # llama-mtmd-cli's, before it took audio too
 _ESCAPES = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"'": b"'", b'"': b'"', b"\\": b"\\"}
 
 
-def add_source_flags(parser: argparse.ArgumentParser, default: str | None = None, *, positional: bool = False) -> None:
+def add_source_flags(
+    parser: argparse.ArgumentParser, default: str | None = None, *, positional: bool = False, required: bool = True
+) -> None:
     """Which model: `arguments.model` and `arguments.mmproj`. With `positional`, the model needs no -m."""
     group = parser.add_argument_group("model")
-    source = group.add_mutually_exclusive_group(required=default is None)
+    source = group.add_mutually_exclusive_group(required=required and default is None)
     names = "a name from `visum models`, a checkpoint folder, a hub name, a GGUF file or ollama:NAME[:TAG]"
     source.add_argument("-m", "--model", help=names)
     hub = "a GGUF pair from the hub"
@@ -43,10 +45,15 @@ def add_adapter_flags(add: Callable[..., argparse.Action]) -> None:
 
 
 def add_model_flags(
-    parser: argparse.ArgumentParser, *, precision: str = "fast", default: str | None = None, as_stored: bool = False
+    parser: argparse.ArgumentParser,
+    *,
+    precision: str = "fast",
+    default: str | None = None,
+    as_stored: bool = False,
+    required: bool = True,
 ) -> None:
     """Which model, and how it runs. With `as_stored`, no flag changes its weights."""
-    add_source_flags(parser, default)
+    add_source_flags(parser, default, required=required)
     if as_stored:
         parser.set_defaults(lora=None, quantize=None)
     else:

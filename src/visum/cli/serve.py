@@ -4,25 +4,40 @@ import argparse
 import math
 import os
 import re
+import sys
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import visum
 from visum.cli import flags
 from visum.cli.terminal import INTERRUPTED, note
 
+if TYPE_CHECKING:
+    from visum.server.offers import Offer
+    from visum.server.settings import Settings
+
+_CHANGES = ("lora", "quantize", "chat_template")
+_FOR_THE_FIRST = ("alias", "mmproj", *_CHANGES)
+_FOR_SEVERAL = ("models_ram", "idle_timeout")
 _EXTRA = ("fastapi", "httpx", "prometheus_client", "uvicorn")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    flags.add_model_flags(parser)
+    flags.add_model_flags(parser, required=False)
+    add = parser.add_argument_group("several models", "With no model named, those on this machine.").add_argument
+    another = "serve this model too, from its first use; MODEL is as for -m; repeatable"
+    add("--add-model", type=_named_model, action="append", default=[], metavar="NAME=MODEL", help=another)
+    add("--models-ram", type=int, metavar="N", help="MiB for all loaded models (default: 3/4 of the memory)")
+    idle = "unload a model that has been unused for so long; -1 is never (default: 300)"
+    add("--idle-timeout", type=float, metavar="SECONDS", help=idle)
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1, this machine only)")
     add("--port", type=int, default=8080, metavar="N", help="0 takes a free one (default: 8080)")
     add("-a", "--alias", metavar="NAME", help="the model's name in replies")
     add("-np", "--parallel", type=int, default=4, metavar="N", help="answers that run at once (default: 4)")
     add("--queue", type=int, default=64, metavar="N", help="requests that may wait; more get a 429 (default: 64)")
-    cache = "MiB for encoded pictures and prompt states (default: 1024)"
+    cache = "MiB for each model's encoded pictures and prompt states (default: 1024)"
     add("-cram", "--cache-ram", type=int, default=1024, metavar="N", help=cache)
     keys = "require one of these keys, separated by commas (default: $VISUM_API_KEY)"
     add("--api-key", metavar="KEYS", help=keys)
@@ -31,6 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--media-urls", action="store_true", help="allow http(s) pictures from public addresses")
     grace = "how long answers may go on after SIGTERM (default: 30)"
     add("--shutdown-timeout", type=float, default=30, metavar="SECONDS", help=grace)
+    add("-q", "--quiet", "--log-disable", action="store_true", help="log only errors and warnings")
     flags.add_generation_flags(parser)
 
 
@@ -39,11 +55,20 @@ def execute(arguments: argparse.Namespace) -> None:
         raise visum.Error('the server needs the serve extra. In visum\'s folder, run: pip install ".[serve]"')
     from visum.engine.options import check_number
     from visum.server.guard import is_loopback
+    from visum.server.log import start_logging
+    from visum.server.offers import default_budget
+    from visum.server.residency import FOR_EVER
     from visum.server.running import Server
     from visum.server.settings import Settings
 
     if arguments.media_path and not arguments.media_path.is_dir():
         raise visum.RequestError(f"--media-path {arguments.media_path} is not a folder. Check the path.")
+    alone = arguments.model is not None and not arguments.add_model
+    _check_scope(arguments, alone)
+    budget = None if alone else default_budget()
+    if arguments.models_ram is not None:
+        budget = check_number("--models-ram", arguments.models_ram, int, 1, math.inf) << 20
+    idle = {None: Settings.idle_seconds, -1: FOR_EVER}.get(arguments.idle_timeout, arguments.idle_timeout)
     settings = Settings(
         host=arguments.host,
         port=arguments.port,
@@ -55,6 +80,8 @@ def execute(arguments: argparse.Namespace) -> None:
         media_path=arguments.media_path,
         media_urls=arguments.media_urls,
         shutdown_seconds=check_number("--shutdown-timeout", arguments.shutdown_timeout, float, 0, math.inf),
+        memory_bytes=budget,
+        idle_seconds=check_number("--idle-timeout", idle, float, 0, math.inf),
         defaults=flags.generation_options(arguments),
     )
     cache_mb = check_number("--cache-ram", arguments.cache_ram, int, 0, math.inf)
@@ -67,14 +94,63 @@ def execute(arguments: argparse.Namespace) -> None:
         model.stream("Hello", **settings.defaults).close()  # a flag that this model cannot honour fails now
         return model
 
+    def ready() -> None:
+        start_logging(quiet=arguments.quiet)
+        listing = server.service.listing()
+        note(f"serving {', '.join(listed.name for listed in listing)} at {server.url}")
+        if budget and not arguments.quiet:
+            sizes = ", ".join(f"{listed.name} {listed.memory_bytes >> 20:,}" for listed in listing)
+            note(f"models load at their first use, and share {budget >> 20:,} MiB: {sizes}")
+
     try:
-        server.serve_model(load, lambda: note(f"serving {server.service.find(None).name} at {server.url}"))
+        if alone:
+            server.serve_model(load, ready)
+        else:
+            server.serve_models(lambda: _offers(arguments, settings, cache_mb), ready)
     except KeyboardInterrupt:
-        if server.service.threads:
+        if server.service.has_threads:
             os._exit(INTERRUPTED)
         raise
-    if server.service.threads:
+    if server.service.has_threads:
         os._exit(0)  # they are inside a library, which may abort if Python is taken apart under it
+
+
+def _check_scope(arguments: argparse.Namespace, alone: bool) -> None:
+    for name in _FOR_SEVERAL if alone else _FOR_THE_FIRST if arguments.model is None else ():
+        if getattr(arguments, name) is not None:
+            scope = (
+                "models that load on demand. Name the model with --add-model" if alone else "the model of -m. Add -m"
+            )
+            raise visum.RequestError(f"--{name.replace('_', '-')} is for {scope}, or leave it out.")
+
+
+def _offers(arguments: argparse.Namespace, settings: "Settings", cache_mb: int) -> "list[Offer]":
+    from visum.api.loading import check_and_open_backends
+    from visum.server.offers import Offering, Wanted
+
+    wanted = [Wanted(name, model) for name, model in arguments.add_model]
+    if arguments.model is not None:
+        changes = {name: value for name, value in flags.load_settings(arguments).items() if name in _CHANGES}
+        wanted.insert(0, Wanted(arguments.alias, arguments.model, arguments.mmproj, changes))
+    how = arguments.backend, arguments.precision, arguments.threads, arguments.device, arguments.kv_cache
+    offering = Offering(
+        settings=settings,
+        backends=check_and_open_backends(*how),
+        threads=arguments.threads,
+        context=arguments.context,
+        cache_mb=cache_mb,
+        progress=sys.stderr.isatty(),
+        note=note,
+    )
+    return offering.named(wanted) if wanted else offering.on_this_machine()
+
+
+def _named_model(text: str) -> tuple[str, str]:
+    name, _, model = text.partition("=")
+    if not (model and re.fullmatch(r"\w[\w.:/@+-]{0,199}", name)):
+        example = "as in small=HuggingFaceTB/SmolVLM-256M-Instruct. A name has letters, digits and _.:/@+-"
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=MODEL, {example}")
+    return name, model
 
 
 def _listed(text: str) -> list[str]:

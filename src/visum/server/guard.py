@@ -15,12 +15,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from visum.server import settings as limits
 from visum.server.errors import Refusal
+from visum.server.log import LEFT
 from visum.server.metrics import Metrics
 from visum.server.settings import Settings
 from visum.server.tickets import Ticket, Tickets, too_large
 
 _PAGE_POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'; form-action 'none'"
-_LEFT = 499  # nginx's status for a client that went away; it appears only in the metrics
 
 
 def is_loopback(host: str) -> bool:
@@ -40,14 +40,16 @@ class Guard:
         self._tickets = tickets
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        status = _LEFT
+        status = LEFT
 
         async def reply(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                if status >= 400 and (ticket := scope["state"].get("ticket")):
-                    ticket.stage = "sending"
+                if ticket := scope["state"].get("ticket"):
+                    ticket.streaming = True
+                    if status >= 400:
+                        ticket.stage = "sending"
                 headers = {"Content-Security-Policy": _PAGE_POLICY, "X-Content-Type-Options": "nosniff"}
                 MutableHeaders(scope=message).update(headers)
             await send(message)

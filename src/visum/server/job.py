@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from visum.api.stream import Stream
+from visum.api.stream import Stream, next_event
 from visum.engine.results import Answer, Piece
 from visum.server.errors import Refusal, as_refusal, stopping
 from visum.server.metrics import Metrics
@@ -28,11 +28,11 @@ class Job:
     """While it waits it has no thread, and its pictures are still files. It never waits for its client to read."""
 
     def __init__(self, work: Work, ticket: Ticket, slots: Slots, threads: Threads, metrics: Metrics) -> None:
-        self._work, self._metrics = work, metrics
+        self._work, self._ticket, self._metrics = work, ticket, metrics
         self._loop = asyncio.get_running_loop()
         self._output: asyncio.Queue[bytes | Refusal | None] = asyncio.Queue()
         self._streams: Sequence[Stream] = ()
-        self._closed = self._has_written = False
+        self._closed = False
         self._queued_at = time.perf_counter()
         self._task = asyncio.create_task(self._run(ticket, slots, threads))
 
@@ -40,6 +40,7 @@ class Job:
         """More of the reply, or None at its end. The first call gives nothing: it says that the request is good."""
         output = await self._output.get()
         if isinstance(output, Refusal):
+            self._ticket.record.refusal = output
             raise output
         return output
 
@@ -62,7 +63,7 @@ class Job:
         width = await slots.take(self._work.choices)
         try:
             ended = await threads.start(lambda: self._answer(width))
-            ticket.stage = "running"
+            ticket.stage, ticket.record.began = "running", time.perf_counter()
             with self._metrics.running.track_inprogress():
                 await ended.wait()
         except Exception as error:
@@ -89,20 +90,29 @@ class Job:
                 self._post(b"")
             unfinished = dict(zip(choices, self._streams, strict=True))
             while unfinished and not self._closed:
-                events = [(index, next(stream, None) or stream.result()) for index, stream in unfinished.items()]
+                paced = self._ticket.streaming
+                events = [(index, next_event(stream, paced=paced)) for index, stream in unfinished.items()]
                 for index, event in events:
+                    self._count(event)
                     if isinstance(event, Answer):
                         del unfinished[index]
-                        self._metrics.count(event)
-                    elif not self._has_written:
-                        self._metrics.first_token.observe(time.perf_counter() - self._queued_at)
-                        self._has_written = True
                 if output := b"".join(self._work.describe(*event) for event in events):
                     self._post(output)
         finally:
             for stream in self._streams:
                 stream.close()
             self._streams = ()
+
+    def _count(self, event: Piece | Answer) -> None:
+        record = self._ticket.record
+        if isinstance(event, Answer):
+            self._metrics.count(event)
+            record.prompt_tokens, record.cached_tokens = len(event.prompt_ids), event.cached_tokens
+            return
+        record.completion_tokens += 1  # one by one, as a client may leave before the end
+        if record.first_token is None:
+            record.first_token = time.perf_counter()
+            self._metrics.first_token.observe(record.first_token - self._queued_at)
 
     def _post(self, output: bytes | Refusal) -> None:
         with suppress(RuntimeError):  # the server has stopped

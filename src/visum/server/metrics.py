@@ -19,6 +19,9 @@ class Metrics:
         self.threads = Gauge("visum_job_threads", "Threads at work, also for clients that have left", registry=own)
         self.stalled = Counter("visum_stalled_connections", "Closed as their clients did nothing", registry=own)
         self.cache_bytes = Gauge("visum_cache_bytes", "Memory in each cache", ["cache"], registry=own)
+        self.loaded = Gauge("visum_model_loaded", "1 for a model that is in memory", ["model"], registry=own)
+        self.loads = Counter("visum_model_loads", "Loads that requests caused", ["model", "outcome"], registry=own)
+        self.models_bytes = Gauge("visum_models_bytes", "What the loaded models take of their budget", registry=own)
         self.first_token = Histogram(
             "visum_first_token_seconds", "From joining the queue to the first token", buckets=_BUCKETS, registry=own
         )

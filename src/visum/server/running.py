@@ -5,8 +5,9 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
+from typing import Any
 
 import uvicorn
 
@@ -14,6 +15,8 @@ from visum.api.model import Model
 from visum.errors import RequestError
 from visum.server.app import create_app
 from visum.server.connections import StalledConnections
+from visum.server.log import RequestLog
+from visum.server.offers import Offer, offer_loaded
 from visum.server.service import Service
 from visum.server.settings import Settings
 
@@ -22,7 +25,7 @@ _THREAD_SECONDS = 0.5  # for jobs to notice
 
 
 class Server(uvicorn.Server):
-    """It listens from the start, and answers 503 until the model has loaded."""
+    """It listens from the start, and answers 503 until its model has loaded, or its models have been checked."""
 
     def __init__(self, settings: Settings) -> None:
         self.service = Service(settings)
@@ -31,15 +34,22 @@ class Server(uvicorn.Server):
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self._failure: BaseException | None = None
         self._stalled = StalledConnections(self.service.metrics.stalled)
-        app = create_app(self.service)
-        super().__init__(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", proxy_headers=False))
+        app = RequestLog(create_app(self.service))
+        logs: dict[str, Any] = {"log_config": None, "log_level": "warning", "access_log": False}
+        super().__init__(uvicorn.Config(app, lifespan="off", ws="none", proxy_headers=False, **logs))
 
     def serve_model(self, load: Callable[[], Model], ready: Callable[[], None]) -> None:
-        """Returns after SIGTERM. Raises what `load` raises."""
+        """Serve one model under any name. Returns after SIGTERM, and raises what `load` raises."""
+        self._serve_after(lambda: self.service.adopt([offer_loaded(load(), self.service.settings)], alone=True), ready)
 
+    def serve_models(self, find: Callable[[], Sequence[Offer]], ready: Callable[[], None]) -> None:
+        """The same for models that load when they are asked for by name."""
+        self._serve_after(lambda: self.service.adopt(find()), ready)
+
+    def _serve_after(self, prepare: Callable[[], None], ready: Callable[[], None]) -> None:
         def start() -> None:
             try:
-                self.service.adopt(load())
+                prepare()
                 ready()
             except BaseException as failure:
                 self._failure, self.should_exit = failure, True

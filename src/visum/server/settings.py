@@ -34,4 +34,6 @@ class Settings:
     media_path: Path | None = None
     media_urls: bool = False
     shutdown_seconds: float = 30
+    memory_bytes: int | None = None  # for all loaded models together
+    idle_seconds: float = 300
     defaults: Options = field(default_factory=Options)

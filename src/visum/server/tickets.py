@@ -1,6 +1,7 @@
 """The requests that are in the server, and what each of them holds."""
 
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Literal
 
 from visum.server import settings as limits
@@ -8,6 +9,19 @@ from visum.server.errors import Refusal
 
 # While it is receiving or sending, a request goes at its client's pace, so it has no place that another could want.
 Stage = Literal["receiving", "waiting", "running", "sending"]
+
+
+@dataclass
+class Record:
+    """What the log says of a request. The moments are `time.perf_counter`'s."""
+
+    model: str | None = None
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    began: float | None = None  # it had its model and a slot
+    first_token: float | None = None
+    refusal: Refusal | None = None  # that ended its job
 
 
 class Tickets(set["Ticket"]):
@@ -31,6 +45,8 @@ class Ticket(ExitStack):
     def __init__(self, everyone: Tickets) -> None:
         super().__init__()
         self.stage: Stage = "receiving"
+        self.streaming = False  # its reply has begun, so a client is waiting for each piece
+        self.record = Record()
         self._sent = self._held = 0
         self._everyone = everyone
         everyone.add(self)
