@@ -90,6 +90,8 @@ def test_cached_tokens_and_switching_the_cache_off(server):
         ({"max_tokens": -1, "n_predict": 3}, {"max_tokens": 3}),
         ({"bad_words": [], "allowed_token_ids": None, "length_penalty": 2, "add_generation_prompt": True}, {}),
         ({"tools": [{"type": "function"}], "tool_choice": "none", "continue_final_message": False}, {}),
+        ({"repetition_penalty": 3}, {"repeat_penalty": 3}),
+        ({"content": ["Hello"], "verbosity": "low", "parallel_tool_calls": False}, {}),
         ({"max_tokens": 0}, {"max_tokens": 0}),
         ({"logit_bias": {"70": 100}}, {"logit_bias": {70: 100}}),
         ({"logit_bias": [[70, 100], [71, False]]}, {"logit_bias": {70: 100}}),
@@ -128,7 +130,13 @@ def test_the_servers_flags_are_defaults_and_its_token_limit_holds():
         ({"options": {"temperature": 1}}, "options"),
         ({"continue_final_message": True}, "continue_final_message"),
         ({"add_generation_prompt": False}, "add_generation_prompt"),
-        ({"messages": [{"role": "user", "content": "Read.", "images": ["AAAA"]}]}, "messages[0]"),
+        ({"messages": [{"role": "user", "content": "Read.", "images": ["AAAA"]}]}, "messages[0].images[0]"),
+        ({"repetition_penalty": 0}, "repetition_penalty"),
+        ({"repetition_penalty": 1.1, "repeat_penalty": 1.2}, "repetition_penalty"),
+        ({"tools": [{"type": "web_search"}]}, "tools"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [{"name": "a"}], "tool_choice": {"type": "function", "function": {"name": "b"}}}, "tool_choice"),
+        ({"content": 3}, "messages[0].content"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": "1"}, "temperature"),
         ({"max_tokens": True}, "max_tokens"),
@@ -141,8 +149,11 @@ def test_the_servers_flags_are_defaults_and_its_token_limit_holds():
         ({"response_format": {"type": "json_object"}, "grammar": "start: /a/"}, "response_format"),
         ({"json_schema": {"const": "x" * 300_000}}, "json_schema"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "tool", "content": "1"}]}, "messages[0].role"),
-        ({"messages": [{"role": "assistant", "content": None, "tool_calls": [{}]}]}, "messages[0]"),
+        ({"messages": [{"role": "narrator", "content": "1"}]}, "messages[0].role"),
+        (
+            {"messages": [{"role": "assistant", "content": None, "tool_calls": [{}]}]},
+            "messages[0].tool_calls[0].function",
+        ),
         ({"messages": [{"role": "system", "content": parts([PICTURE])}]}, "messages[0].content[0]"),
         ({"content": [*parts(["Hi"]), {"type": "input_audio", "input_audio": {}}]}, "messages[0].content[1]"),
         ({"content": [{"type": "image_url", "image_url": {}}]}, "messages[0].content[0].image_url.url"),
@@ -190,9 +201,9 @@ def test_a_fault_in_a_stream_is_its_last_event(server, monkeypatch):
 
 
 def test_a_client_of_another_protocol_is_told_what_to_use(server):
-    assert "POST to /v1/chat/completions" in refusal(server.post("/v1/responses", json={}), 404)["message"]
-    body = {"messages": [{"role": "user", "content": "Hi"}], "repetition_penalty": 1.1}
-    assert refusal(server.post(CHAT, json=body))["message"].endswith("Use repeat_penalty.")
+    assert "POST to /v1/chat/completions" in refusal(server.post("/v1beta/generate", json={}), 404)["message"]
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_new_tokens": 5}
+    assert refusal(server.post(CHAT, json=body))["message"].endswith("Use max_tokens.")
 
 
 def test_status_routes(server):

@@ -76,7 +76,7 @@ def test_a_model_that_neither_thinks_nor_hears():
         unchanged = {"reasoning_effort": "none", "reasoning_format": "none", "chat_template_kwargs": {"a": 1}}
         assert bits(reply := server.chat(**unchanged)) == bits(server.chat())
         assert reply.json()["choices"][0]["message"].keys() == {"role", "content"}
-        assert "cannot be turned on" in refusal(server.chat(reasoning_effort="high"))["message"]
+        assert bits(server.chat(reasoning_effort="high")) == bits(server.chat(think=True)) == bits(reply)
         for part, words in [
             ({"type": "input_audio", "input_audio": {"data": base64.b64encode(WAV).decode()}}, "input_audio is audio"),
             ({"type": "audio_url", "audio_url": {"url": data_url(WAV)}}, "audio_url is audio"),

@@ -19,7 +19,7 @@ STOPS = ["</doctag>", "<|end_of_text|>"]
 @pytest.fixture(autouse=True)
 def no_trials(monkeypatch):
     """Each new grammar would start a Python."""
-    monkeypatch.setattr("visum.server.chat.try_constraint", lambda options, seconds: None)
+    monkeypatch.setattr("visum.server.answering.try_constraint", lambda options, seconds: None)
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ from visum.media.images import read_image
 from visum.ops.backend import HostBackend
 from visum.ops.span import AXES, IMAGE_ROW
 from visum.ops.tensor import Bytes, Floats, Ints
-from visum.preprocessing.plan import ImagePlan, plan_within
+from visum.preprocessing.plan import ImagePlan, LowDetail, low_detail_plan, plan_within
 from visum.text.parts import Part, Text
 
 
@@ -110,8 +110,9 @@ def prepare(
             texts[-1] += part.text
             continue
         source, number = part.source, number + 1
+        source, plan_for = (source.pixels, low_detail_plan) if isinstance(source, LowDetail) else (source, plan_within)
         pixels = read_image(source, None if isinstance(source, str | os.PathLike) else f"image {number}")
-        plan = plan_within(family.preprocessing, (pixels.shape[1], pixels.shape[0]), budget)
+        plan = plan_for(family.preprocessing, (pixels.shape[1], pixels.shape[0]), budget)
         digest = hashlib.sha256(repr((pixels.shape, plan.layout, plan.views)).encode())
         digest.update(pixels.data)
         key = digest.digest()

@@ -45,6 +45,10 @@ class FillBudget(Preprocessing):
             pictures = f"pictures of {self.budget} tokens, each {self.unit} pixels wide"
             raise ModelError(f"the model's settings ask for {pictures}. Check the files.")
 
+    @property
+    def small_budget(self) -> int:
+        return 70  # the least that the reference's processor takes
+
     def plans(self, size: Size, budget: int | None) -> Iterator[ImagePlan]:
         yield self._plan(size, self.budget)
         if budget:

@@ -50,6 +50,10 @@ class TilesAndThumbnail(Preprocessing):
         if max(self.min_tokens, self.max_tokens, (self.tile // self.unit) ** 2) > _MOST_TOKENS:
             raise ModelError(f"the model's settings ask for views of over {_MOST_TOKENS} tokens. Check the files.")
 
+    @property
+    def small_budget(self) -> int:
+        return self.max_tokens  # one view, and no tiles
+
     def plans(self, size: Size, budget: int | None) -> Iterator[ImagePlan]:
         if max(size) > _THINNEST * min(size):
             raise ImageError(f"a {size[0]}x{size[1]} picture is too thin for this model. Crop it to {_THINNEST} to 1.")

@@ -45,6 +45,10 @@ class Tiling(Preprocessing):
         long, tile = self.long_side, self.tile  # no resize; a second row of tiles; an odd short side; a reduction
         return [(long, tile), (long, tile + 1), (tile - 1, long), (2 * long + 1, tile + 3)]
 
+    @property
+    def small_budget(self) -> int:
+        return self.tile_tokens  # the global view alone
+
     def plans(self, size: Size, budget: int | None) -> Iterator[ImagePlan]:
         yield self._plan(size, self.long_side)
         for tiles in range(math.ceil(min(self.long_side, _LONGEST_SIDE) / self.tile) - 1, 0, -1):

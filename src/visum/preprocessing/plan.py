@@ -29,11 +29,23 @@ class ImagePlan:
         return sum(entry for entry in self.layout if isinstance(entry, int))
 
 
+@dataclass(frozen=True, eq=False)
+class LowDetail:
+    """In a prompt, a picture that gets only its family's small budget. It is no part of the public interface."""
+
+    pixels: Bytes
+
+
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing(KeyTable):
     """A family's settings for pictures, which `visum info` shows."""
 
     section = "processor"
+
+    @property
+    def small_budget(self) -> int:
+        """The tokens of a picture in low detail. With 32 pixels to a token, this is OpenAI's 512x512."""
+        return 256
 
     def plans(self, size: Size, budget: int | None) -> Iterator[ImagePlan]:
         """The reference's plan, then ever cheaper ones, as far as they may be needed to meet the budget of tokens."""
@@ -64,6 +76,16 @@ def plan_within(preprocessing: Preprocessing, size: Size, budget: int | None) ->
         f"this model needs at least {least} tokens for a {size[0]}x{size[1]} picture, and the limit is {budget}. "
         "Raise --image-max-tokens or leave it out."
     )
+
+
+def low_detail_plan(preprocessing: Preprocessing, size: Size, budget: int | None) -> ImagePlan:
+    """Within the small budget as well. If no plan is that small, the cheapest."""
+    small, costs = preprocessing.small_budget, []
+    for plan in preprocessing.plans(size, small):
+        costs.append(max(plan.tokens, small))
+        if plan.tokens <= small:
+            break
+    return plan_within(preprocessing, size, min(*costs, budget or costs[0]))
 
 
 def cut_tiles(pixels: Bytes, side: int) -> list[Bytes]:

@@ -16,17 +16,15 @@ from starlette.staticfiles import StaticFiles
 import visum
 from visum.server import replies
 from visum.server import settings as limits
-from visum.server.chat import answer_chat, count_tokens
-from visum.server.errors import Refusal, as_refusal
+from visum.server.errors import as_refusal
 from visum.server.guard import Guard
 from visum.server.locate import locate
-from visum.server.requests import ChatRequest, LocateRequest
-from visum.server.served import Listed
+from visum.server.protocols import chat_completions, model_list
+from visum.server.requests import LocateRequest
 from visum.server.service import Service
 
 _STATIC = Path(__file__).parent / "static"
 _ERRORS: dict[int | str, dict[str, Any]] = {"4XX": {"model": replies.ErrorReply}, "5XX": {"model": replies.ErrorReply}}
-_STREAMED: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
 
 
 class _ParsedRequest(Request):
@@ -62,10 +60,13 @@ def create_app(service: Service) -> FastAPI:
 
     for kind in (HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, refuse)
+    for protocol in (chat_completions, model_list):
+        protocol.add_routes(app, service)
     _add_generation(app, service)
     _add_status(app, service)
     app.mount("/static", StaticFiles(directory=_STATIC))
 
+    @app.head("/", include_in_schema=False)  # how Ollama's clients see that a server is up
     @app.get("/", include_in_schema=False)
     async def page() -> Response:
         return FileResponse(_STATIC / "index.html", headers={"Cache-Control": "no-cache"})
@@ -79,17 +80,6 @@ def _add_generation(app: FastAPI, service: Service) -> None:
 
     loaded = [Depends(model_is_loaded)]
 
-    @app.post("/chat/completions", dependencies=loaded, include_in_schema=False)
-    @app.post("/v1/chat/completions", dependencies=loaded, response_model=replies.Completion, responses=_STREAMED)
-    async def chat(body: ChatRequest, request: Request) -> Response:
-        """Answer a conversation. With `stream`, the reply is server-sent events of `chat.completion.chunk`."""
-        return await answer_chat(service, body, request.state.ticket)
-
-    @app.post("/v1/chat/completions/input_tokens", dependencies=loaded, response_model=replies.InputTokens)
-    async def input_tokens(body: ChatRequest, request: Request) -> Response:
-        """Count a prompt's tokens, its pictures' included, without running the model."""
-        return await count_tokens(service, body, request.state.ticket)
-
     @app.post("/v1/locate", dependencies=loaded, response_model=replies.Located)
     async def find(body: LocateRequest, request: Request) -> Response:
         """Boxes (left, top, right, bottom) or points, in the pixels of the upright picture."""
@@ -97,27 +87,12 @@ def _add_generation(app: FastAPI, service: Service) -> None:
 
 
 def _add_status(app: FastAPI, service: Service) -> None:
-    def described(listed: Listed) -> dict[str, Any]:
-        return {"id": listed.name, "object": "model", "created": service.created, "owned_by": "visum"}
-
     @app.get("/v1/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> dict[str, str]:
         """503 while the model loads. Needs no key."""
         service.check_ready()
         return {"status": "ok"}
-
-    @app.get("/models", include_in_schema=False)
-    @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        return {"object": "list", "data": list(map(described, service.listing()))}
-
-    @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> dict[str, Any]:
-        listing = {listed.name: listed for listed in service.listing()}
-        if name not in listing:
-            raise Refusal(404, f"there is no model {name!r}. This server has {', '.join(listing)}.", "model")
-        return described(listing[name])
 
     @app.get("/props")
     async def props(model: str | None = None) -> dict[str, Any]:

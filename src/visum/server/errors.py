@@ -1,13 +1,15 @@
-"""Errors in OpenAI's shape."""
+"""Errors, in the shape of the protocol that was used."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
+from starlette.types import Receive, Scope, Send
 
 import visum
 
@@ -19,6 +21,7 @@ _TYPES = {
     500: "server_error",
     503: "unavailable_error",
 }
+_ANTHROPIC_TYPES = _TYPES | {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _LONGEST_MESSAGE = 1000  # a message may quote the input
 
@@ -27,11 +30,38 @@ class Refusal(HTTPException):
     def __init__(self, status: int, message: str, param: str | None = None, **extra: Any) -> None:
         super().__init__(status, message, _HEADERS.get(status))
         kind = _TYPES.get(status, "invalid_request_error")
-        self.body = {"error": {"message": message[:_LONGEST_MESSAGE], "type": kind, "param": param, "code": status}}
-        self.body["error"].update(extra)
+        self.message = message[:_LONGEST_MESSAGE]
+        self.body = {"error": {"message": self.message, "type": kind, "param": param, "code": status} | extra}
+
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status_code, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": self.message}}
+
+    @property
+    def ollama_body(self) -> dict[str, Any]:
+        return {"error": self.message}
 
     def response(self) -> JSONResponse:
-        return JSONResponse(self.body, self.status_code, self.headers)
+        return _RefusalResponse(self)
+
+
+class _RefusalResponse(JSONResponse):
+    """OpenAI's shape, unless the request that it answers is of another protocol."""
+
+    def __init__(self, refusal: Refusal) -> None:
+        super().__init__(refusal.body, refusal.status_code, refusal.headers)
+        self._refusal = refusal
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"].startswith("/api/") or is_anthropic(scope):
+            self.body = self.render(self._refusal.anthropic_body if is_anthropic(scope) else self._refusal.ollama_body)
+            self.headers["content-length"] = str(len(self.body))
+        await super().__call__(scope, receive, send)
+
+
+def is_anthropic(scope: Scope) -> bool:
+    return scope["path"].startswith("/v1/messages") or "anthropic-version" in Headers(scope=scope)
 
 
 def stopping() -> Refusal:
@@ -68,10 +98,17 @@ def as_refusal(error: Exception) -> Refusal:
 
 def _invalid(error: RequestValidationError) -> Refusal:
     problem = max(error.errors(), key=lambda problem: len(problem["loc"]))
-    path = list(problem["loc"][1:])
-    # Pydantic puts the name of a union's member, here a content part's type, into the path.
-    if path[2:3] == ["content"] and len(path) > 4:
-        del path[4]
-    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)[1:201] or None
-    cause = problem["msg"].removeprefix("Value error, ").rstrip(".")
-    return Refusal(400, f"{param or 'the body'}: {cause}.", param)
+    steps = path_of(problem)[1:]
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)[1:201] or None
+    return Refusal(400, f"{param or 'the body'}: {cause_of(problem)}.", param)
+
+
+def path_of(problem: Mapping[str, Any]) -> tuple[str | int, ...]:
+    """Of one of pydantic's errors. A validator may name a place inside its value."""
+    return *problem["loc"], *problem.get("ctx", {}).get("path", ())
+
+
+def cause_of(problem: Mapping[str, Any]) -> str:
+    if problem["type"] in ("model_type", "model_attributes_type", "dict_type"):  # these name Python's classes
+        return "it must be a JSON object"
+    return str(problem["msg"]).removeprefix("Value error, ").rstrip(".")

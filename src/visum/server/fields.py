@@ -1,4 +1,4 @@
-"""Fields of other servers and libraries that visum has no option for."""
+"""Fields of other servers and libraries that a route has no option for."""
 
 import logging
 from collections.abc import Mapping
@@ -17,7 +17,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "web_search_options": (),
     "moderation": (),
-    "verbosity": ("medium",),
     "instructions": ("",),
     "max_output_tokens": (),
     # llama-server
@@ -45,7 +44,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "documents": ([],),
     "add_special_tokens": (False,),
     "truncate_prompt_tokens": (),
-    "repetition_penalty": (1,),
     "repetition_detection": ({},),
     "min_tokens": (0,),
     "best_of": (1,),
@@ -71,8 +69,10 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "bad_words_ids": ([],),
     "suppress_tokens": ([],),
     "stop_strings": ([],),
-    # The own routes of Ollama and Anthropic
-    "images": ([],),
+    # Ollama and Anthropic
+    "tfs_z": (1,),
+    "container": (),
+    "mcp_servers": ([],),
     "options": ({},),
     "format": ("",),
     "system": ("", []),
@@ -89,9 +89,7 @@ _UNSUPPORTED_IN_REASONING: dict[str, tuple[Any, ...]] = {
 }
 _COUNTERPARTS = {
     **dict.fromkeys(("reasoning", "thinking", "enable_thinking"), "think or reasoning_effort"),
-    "repetition_penalty": "repeat_penalty",
     "n_cmpl": "n",
-    "images": "image_url parts",
     "options": "fields at the top level",
     "preserved_tokens": "skip_special_tokens",
     **dict.fromkeys(("guided_json", "format"), "response_format"),
@@ -110,7 +108,10 @@ _INERT = {
     *("keep_alive", "id_slot", "n_keep", "n_discard", "n_cache_reuse", "backend_sampling", "stream_interval"),
     *("xtc_threshold", "dynatemp_exponent", "mirostat_tau", "mirostat_eta", "adaptive_decay", "grammar_triggers"),
     *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers", "length_penalty"),
-    *("truncation_side", "spaces_between_special_tokens"),
+    *("truncation_side", "spaces_between_special_tokens", "verbosity", "cache_control", "context_management"),
+    *("inference_geo", "speed", "max_tool_calls", "truncation", "stream_options", "penalize_newline"),
+    *("num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "numa", "low_vram", "f16_kv"),
+    *("use_mmap", "use_mlock", "truncate", "shift"),
 }
 _MOST_WARNINGS = 100
 
@@ -135,7 +136,7 @@ class OtherFields:
                 self._warn(name[:100])
             elif value not in unsupported[name]:
                 remedy = f"Use {_COUNTERPARTS[name]}." if name in _COUNTERPARTS else "Leave it out."
-                raise Refusal(400, f"visum does not support {name}, which would change the answer. {remedy}", name)
+                raise Refusal(400, f"this route does not take {name}, which would change the answer. {remedy}", name)
 
     def _warn(self, name: str) -> None:
         if name not in self._warned and len(self._warned) < _MOST_WARNINGS:

@@ -2,50 +2,59 @@
 
 import math
 import re
+from collections.abc import Mapping
 from itertools import starmap
 from typing import Any, cast
 
 from visum.engine.constraints import constraint_source
 from visum.engine.options import Options, check_options, with_effort
 from visum.server.errors import Refusal, blaming
-from visum.server.requests import ChatRequest, Generation
+from visum.server.requests import Generation
 
 _RANDOM_SEEDS = (-1, 2**32 - 1)  # llama-server's
+_CONSTRAINTS = ("schema", "grammar")
 _PLAIN_OPTIONS = [name for name in Options.__annotations__ if name in Generation.model_fields]
 
 
-def read_options(request: Generation, defaults: Options) -> Options:
-    """The request's options over the server's. The server's `-n` is a limit as well as a default."""
+def read_options(request: Generation, defaults: Options, further: Mapping[str, Options] = {}) -> Options:
+    """The request's options over the server's. The server's `-n` is a limit as well as a default.
+
+    `further` has those of one protocol, by the field that an error blames.
+    """
     given: dict[str, Any] = {name: getattr(request, name) for name in _PLAIN_OPTIONS}
     limits = request.max_tokens, request.max_completion_tokens, request.n_predict, defaults.get("max_tokens")
     given["max_tokens"] = min((limit for limit in limits if limit is not None and limit >= 0), default=None)
     given["top_k"] = request.top_k and max(request.top_k, 0)
     given["stop"] = request.stop and [stop for stop in request.stop if stop]
     given["logit_bias"] = None if request.logit_bias is None else dict(starmap(_bias, request.logit_bias.items()))
-    if isinstance(request, ChatRequest):
-        given["top_logprobs"], given["include_stop"] = request.top_logprobs, request.include_stop_str_in_output
-        given["special"] = None if request.skip_special_tokens is None else not request.skip_special_tokens
-        given["draft"] = request.prediction and "".join(part.text for part in request.prediction.content)
     options: dict[str, Any] = dict(defaults)
     for name, value in given.items():
         with blaming(name):
             options |= check_options({name: value})
+    if (penalty := request.repetition_penalty) is not None:
+        if request.repeat_penalty not in (None, penalty):
+            raise Refusal(400, "repetition_penalty and repeat_penalty disagree. Give one.", "repetition_penalty")
+        with blaming("repetition_penalty"):
+            options |= check_options({"repeat_penalty": penalty})
     options |= _thinking(request, defaults)
     if request.seed in _RANDOM_SEEDS:
         del options["seed"]
-    if isinstance(request, ChatRequest) and (constraints := _constraints(request)):
-        (field, constraint), *others = constraints.items()
-        if others:
-            raise Refusal(400, f"{field} and {others[0][0]} cannot both constrain one answer. Give one.", field)
-        with blaming(field):
-            constraint_source(constraint)
-        options |= {"schema": None, "grammar": None, **constraint}
+    if fields := _constraint_fields(further):
+        if len(fields) > 1:
+            raise Refusal(400, f"{fields[0]} and {fields[1]} cannot both constrain one answer. Give one.", fields[0])
+        with blaming(fields[0]):
+            constraint_source(check_options(further[fields[0]]))
+        options |= dict.fromkeys(_CONSTRAINTS)
+    for field, more in further.items():
+        if own := {name: value for name, value in more.items() if value is not None}:
+            with blaming(field):
+                options = dict(check_options(options | own))
     with blaming(None):
         return check_options(options)
 
 
-def constraint_field(request: ChatRequest) -> str | None:
-    return next(iter(_constraints(request)), None)
+def constraint_field(further: Mapping[str, Options]) -> str | None:
+    return next(iter(_constraint_fields(further)), None)
 
 
 def for_choice(options: Options, index: int) -> Options:
@@ -66,16 +75,8 @@ def _thinking(request: Generation, defaults: Options) -> Options:
     return own
 
 
-def _constraints(request: ChatRequest) -> dict[str, Options]:
-    found: dict[str, Options] = {}
-    if (form := request.response_format) and form.type != "text":
-        schema = form.json_schema.schema_ if form.json_schema else form.schema_
-        found["response_format"] = {"schema": schema or {"type": "object"}}
-    if request.json_schema is not None:
-        found["json_schema"] = {"schema": request.json_schema}
-    if request.grammar:
-        found["grammar"] = {"grammar": request.grammar}
-    return found
+def _constraint_fields(further: Mapping[str, Options]) -> list[str]:
+    return [field for field, more in further.items() if any(more.get(name) is not None for name in _CONSTRAINTS)]
 
 
 def _bias(token: str, bias: Any) -> tuple[int, float]:

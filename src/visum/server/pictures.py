@@ -6,11 +6,12 @@ import io
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 from visum.errors import ImageError
@@ -18,6 +19,7 @@ from visum.media.files import detect_format
 from visum.media.pages import DEFAULT_DPI, Document, PageRanges, check_dpi, parse_pages
 from visum.media.pixels import Pixels
 from visum.media.words import TextLayer
+from visum.preprocessing.plan import LowDetail
 from visum.server import settings as limits
 from visum.server.budget import PixelBudget
 from visum.server.download import download
@@ -38,8 +40,13 @@ class Attachment:
     paged: bool = False  # whether it may have pages
     pages: PageRanges | None = None
     dpi: float = DEFAULT_DPI
+    low_detail: bool = False
     content: bytes = b""
     pixels: list[Pixels] = field(default_factory=list)  # inside `Attachments.decoded`
+
+    def content_parts(self) -> Sequence[Any]:
+        """Inside `Attachments.decoded`: what stands for it in a Message."""
+        return [LowDetail(page) for page in self.pixels] if self.low_detail else self.pixels
 
 
 class Attachments(list[Attachment]):
@@ -50,9 +57,10 @@ class Attachments(list[Attachment]):
         self._deadline = 0.0
         self._chosen: dict[Attachment, list[int]] = {}  # each one's pages
 
-    def add_image(self, url: str, param: str) -> Attachment:
+    def add_image(self, url: str, param: str, detail: str | None = None) -> Attachment:
         number = 1 + sum(not attachment.paged for attachment in self)
-        return self._add(Attachment("the image" if param == "image" else f"image {number} ({param})", param, url))
+        name = "the image" if param == "image" else f"image {number} ({param})"
+        return self._add(Attachment(name, param, url, low_detail=detail == "low"))
 
     def add_file(self, file: File, param: str) -> Attachment:
         with blaming(f"{param}.file.pages"):
@@ -60,7 +68,7 @@ class Attachments(list[Attachment]):
         with blaming(f"{param}.file.dpi"):
             check_dpi(dpi := DEFAULT_DPI if file.dpi is None else file.dpi)
         name = f"{(file.filename or 'the file')[:200]} ({param})"
-        return self._add(Attachment(name, param, file.file_data, True, pages, dpi))
+        return self._add(Attachment(name, param, file.file_data, True, pages, dpi, file.detail == "low"))
 
     def _add(self, attachment: Attachment) -> Attachment:
         if len(self) == limits.MOST_PICTURES:

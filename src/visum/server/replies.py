@@ -1,13 +1,14 @@
 """What the server sends."""
 
 from collections.abc import Sequence
-from typing import Literal, NotRequired
+from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
 
 from visum.engine.results import Answer, Piece, Token
 
 FinishReason = Literal["stop", "length"]
+STREAMED: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}  # for OpenAPI
 
 
 class Candidate(TypedDict):
@@ -25,17 +26,30 @@ class Logprobs(TypedDict):
     content: list[TokenLogprob]
 
 
+class CalledFunction(TypedDict):
+    name: str
+    arguments: str  # JSON
+
+
+class Call(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: CalledFunction
+
+
 class AssistantMessage(TypedDict):
     role: Literal["assistant"]
-    content: str
+    content: str | None
     reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[Call]]
+    function_call: NotRequired[CalledFunction]
 
 
 class Choice(TypedDict):
     index: int
     message: AssistantMessage
     logprobs: Logprobs | None
-    finish_reason: FinishReason
+    finish_reason: FinishReason | Literal["tool_calls", "function_call"]
 
 
 class PromptDetails(TypedDict):
@@ -131,17 +145,20 @@ def _candidate(token: Token) -> Candidate:
     return {"id": token.id, "token": text, "bytes": list(token.bytes), "logprob": token.logprob}
 
 
-def usage(answers: Sequence[Answer]) -> Usage:
-    """The choices share one prompt."""
-    first, written = answers[0], sum(len(answer.output_ids) for answer in answers)
-    cached = min(answer.cached_tokens for answer in answers)
+def usage(answers: Sequence[Answer], prompts: int = 1) -> Usage:
+    """The answers come in groups of one size, each of which shares a prompt."""
+    size = len(answers) // prompts
+    groups = [answers[start : start + size] for start in range(0, len(answers), size)]
+    read, written = sum(len(group[0].prompt_ids) for group in groups), sum(len(a.output_ids) for a in answers)
+    cached = sum(min(answer.cached_tokens for answer in group) for group in groups)
+    image_tokens = sum(group[0].image_tokens for group in groups)
     drafted = sum(answer.draft_tokens.get("text", 0) for answer in answers)
     accepted = sum(answer.accepted_tokens.get("text", 0) for answer in answers)
     return {
-        "prompt_tokens": len(first.prompt_ids),
+        "prompt_tokens": read,
         "completion_tokens": written,
-        "total_tokens": len(first.prompt_ids) + written,
-        "prompt_tokens_details": {"cached_tokens": cached, "image_tokens": first.image_tokens},
+        "total_tokens": read + written,
+        "prompt_tokens_details": {"cached_tokens": cached, "image_tokens": image_tokens},
         "completion_tokens_details": {
             "accepted_prediction_tokens": accepted,
             "rejected_prediction_tokens": drafted - accepted,

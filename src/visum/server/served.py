@@ -1,10 +1,12 @@
 """A model as the routes see it: in the list, and in use."""
 
 import asyncio
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from visum.api.model import Model, may_reason
 from visum.api.profile import Profile
+from visum.api.prompting import can_start_thinking
 from visum.api.stream import Stream
 from visum.engine.messages import Prompt
 from visum.engine.options import Options
@@ -32,11 +34,14 @@ class Served:
     defaults: Options
     other_fields: OtherFields
 
-    async def options(self, request: Generation) -> Options:
+    async def options(self, request: Generation, further: Mapping[str, Options] = {}) -> Options:
         """On a thread: a request may bring a whole vocabulary of biases, or a long schema."""
         self.other_fields.check(request.model_extra or {}, may_reason=may_reason(self.model))
-        return await asyncio.to_thread(read_options, request, self.defaults)
+        options = await asyncio.to_thread(read_options, request, self.defaults, further)
+        if options.get("think") and not can_start_thinking(self.model, options):
+            del options["think"]  # apps ask it of every model, and here it changes nothing
+        return options
 
-    def open(self, prompt: Prompt, options: Options, *, cached: bool = True) -> Stream:
+    def open(self, prompt: Prompt, options: Options, *, cached: bool = True, raw: bool = False) -> Stream:
         with blaming(None):
-            return self.model.stream(prompt, **(options | Options(cache_prompt=cached)))
+            return self.model.stream(prompt, raw=raw, **(options | Options(cache_prompt=cached)))

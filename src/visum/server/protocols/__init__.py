@@ -1,0 +1,1 @@
+"""An adapter for each protocol: from its request to a `Question`, and from the answer to its reply."""
