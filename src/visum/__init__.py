@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from visum.errors import BackendError, ContextError, Error, ImageError, ModelError, RequestError
 
 if TYPE_CHECKING:
+    from visum.api.async_stream import AsyncStream
     from visum.api.conversation import Conversation
     from visum.api.grounding import Finding, Findings
     from visum.api.loading import load
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Answer",
+    "AsyncStream",
     "BackendError",
     "Block",
     "Choice",
@@ -48,6 +50,7 @@ __all__ = [
 # Imported on first use, so that `visum --help` and a bad command line need no NumPy.
 _HOMES = {
     "Answer": "engine.results",
+    "AsyncStream": "api.async_stream",
     "Block": "documents.blocks",
     "Choice": "engine.results",
     "Conversation": "api.conversation",

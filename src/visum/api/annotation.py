@@ -1,14 +1,16 @@
 """A copy of a picture with its findings drawn on it."""
 
 import contextlib
+import io
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from visum.api.grounding import Finding
+from visum.api.grounding import Finding, Findings
 from visum.ops.tensor import Bytes
 
 Rectangle = tuple[int, int, int, int]  # left, top, right and bottom pixels, inclusive
@@ -22,6 +24,7 @@ _SMALLEST_TEXT = 14
 _SMALLEST_PICTURE = 256  # below this, on the longer side, a label would hide it
 _SMALLEST_CANVAS = 96, 32
 _LONGEST_LABEL = 120
+_PREVIEW_SIDE = 1024
 
 
 def annotate(pixels: Bytes, findings: Sequence[Finding]) -> Image.Image:
@@ -45,6 +48,27 @@ def annotate(pixels: Bytes, findings: Sequence[Finding]) -> Image.Image:
             tag = _tag(finding.label, text_size, canvas.width, colours[finding.label])
             canvas.paste(tag, _place(tag.size, shape, covered))
     return canvas
+
+
+def preview_of(pixels: Bytes) -> bytes:
+    """A small JPEG to draw on later: a program may keep the findings of thousands of pictures."""
+    picture, file = Image.fromarray(pixels), io.BytesIO()
+    picture.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE), Image.Resampling.BILINEAR)
+    picture.save(file, "JPEG", quality=85, subsampling=0)
+    return file.getvalue()
+
+
+def annotated_preview(preview: bytes, findings: Findings) -> bytes:
+    """As a PNG."""
+    picture, file = Image.open(io.BytesIO(preview)), io.BytesIO()
+    scales = [small / full for small, full in zip(picture.size, findings.size, strict=True)]
+
+    def scaled(values: Any) -> Any:
+        return values and tuple(value * scales[index % 2] for index, value in enumerate(values))
+
+    shown = [Finding(finding.label, scaled(finding.box), scaled(finding.point)) for finding in findings]
+    annotate(np.asarray(picture), shown).save(file, "PNG", compress_level=1)
+    return file.getvalue()
 
 
 def _draw_shape(

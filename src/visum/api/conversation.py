@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from visum.api.handle import Progress
 from visum.api.stream import Stream
@@ -13,6 +13,9 @@ from visum.engine.options import Options
 from visum.engine.results import Answer
 from visum.media.images import ImageSource, read_image
 
+if TYPE_CHECKING:
+    from visum.api.async_stream import AsyncStream
+
 
 class Conversation:
     """Made by `Model.chat`. It keeps its own state and encoded pictures, so a turn computes only what is new.
@@ -21,9 +24,13 @@ class Conversation:
     """
 
     def __init__(
-        self, start: Callable[..., Stream], system: str | None, as_message: Callable[[str, str], Message]
+        self,
+        start: Callable[..., Stream],
+        system: str | None,
+        as_message: Callable[[str, str], Message],
+        defer: Callable[[Callable[[], Stream], Progress | None], "AsyncStream"],
     ) -> None:
-        self._start, self._system, self._as_message = start, system, as_message
+        self._start, self._system, self._as_message, self._defer = start, system, as_message, defer
         self.clear()
 
     def ask(
@@ -52,6 +59,26 @@ class Conversation:
             messages.extend([turn, self._as_message(text, reasoning)])
 
         return self._start([*messages, turn], (), self._system, False, progress, options, self._caches, remember)
+
+    async def ask_async(
+        self,
+        prompt: Content,
+        images: Images = (),
+        *,
+        progress: Progress | None = None,
+        **options: Unpack[Options],
+    ) -> Answer:
+        return await self.stream_async(prompt, images, progress=progress, **options).result()
+
+    def stream_async(
+        self,
+        prompt: Content,
+        images: Images = (),
+        *,
+        progress: Progress | None = None,
+        **options: Unpack[Options],
+    ) -> "AsyncStream":
+        return self._defer(lambda: self.stream(prompt, images, **options), progress)
 
     def clear(self) -> None:
         """Forget every turn. The system message stays."""

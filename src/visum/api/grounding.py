@@ -9,6 +9,7 @@ from visum.grounding.convention import Convention
 from visum.grounding.finding import Finding
 from visum.grounding.locate_anything import LOCATE_ANYTHING
 from visum.grounding.query import TASKS, Query, check_query
+from visum.media.pixels import Pixels
 from visum.media.resample import Size
 from visum.preprocessing.plan import plan_within
 
@@ -29,6 +30,20 @@ class Findings(list[Finding]):
         self.size = size  # width and height
         self.skipped = list(skipped)  # the parts of the answer that were malformed or cut off
         self.answer: Answer | None = None  # set by `Model.locate`
+        self._preview: bytes | None = None
+
+    def _repr_png_(self) -> bytes | None:
+        """What a notebook shows."""
+        from visum.api.annotation import annotated_preview
+
+        return self._preview and annotated_preview(self._preview, self)
+
+
+def with_preview(findings: Findings, pixels: Pixels) -> Findings:
+    from visum.api.annotation import preview_of
+
+    findings._preview = preview_of(pixels)
+    return findings
 
 
 class Search:

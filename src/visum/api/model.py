@@ -3,13 +3,13 @@
 import gc
 import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from visum.api.closing import Holders, closed_error, stand_in
 from visum.api.conversation import Conversation
-from visum.api.grounding import Findings, Search, gives_no_boxes
+from visum.api.grounding import Findings, Search, gives_no_boxes, with_preview
 from visum.api.handle import Progress
 from visum.api.stream import Stream
 from visum.backends import Backends
@@ -30,11 +30,12 @@ from visum.engine.writer import Writer
 from visum.errors import RequestError
 from visum.families.base import Family
 from visum.grounding.query import Query, check_query
-from visum.media.images import ImageSource, read_image
+from visum.media.images import ImageSource
 from visum.ops.span import IMAGE_ROW
 from visum.text.template import ChatTemplate
 
 if TYPE_CHECKING:
+    from visum.api.async_stream import AsyncStream
     from visum.api.layouts import LayoutSource
     from visum.documents.pages import Document, Page
     from visum.media.files import FileSource
@@ -72,6 +73,7 @@ class Model:
         self._encoder, self._decoder = encoder, decoder
         self._engine = EngineThread(Scheduler(encoder, decoder, parallel, backends.turns))
         self._caches = Caches(cache_bytes)
+        self._parallel = parallel
         self._load_seconds = load_seconds
         self._default_system = system
         self._holders = Holders(family, family.tokenizer, encoder, decoder, self._caches)
@@ -95,6 +97,9 @@ class Model:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __repr__(self) -> str:
+        return f"<Model {self.name}, of the {self.family} family>"
 
     @property
     def cache_bytes(self) -> dict[str, int]:
@@ -131,6 +136,53 @@ class Model:
         """As `ask`, piece by piece. A bad prompt, picture or option raises here, before any work starts."""
         return self._start(prompt, as_list(images), system, raw, progress, options, self._caches)
 
+    async def ask_async(
+        self,
+        prompt: Prompt,
+        images: Images = (),
+        *,
+        system: str | None = None,
+        raw: bool = False,
+        progress: Progress | None = None,
+        **options: Unpack[Options],
+    ) -> Answer:
+        """As `ask`, without blocking the event loop. Cancelling it stops the work."""
+        return await self.stream_async(prompt, images, system=system, raw=raw, progress=progress, **options).result()
+
+    def stream_async(
+        self,
+        prompt: Prompt,
+        images: Images = (),
+        *,
+        system: str | None = None,
+        raw: bool = False,
+        progress: Progress | None = None,
+        **options: Unpack[Options],
+    ) -> "AsyncStream":
+        """As `stream`, for `async for`. A bad prompt, picture or option raises when it is first read."""
+        return self._defer(lambda: self.stream(prompt, images, system=system, raw=raw, **options), progress)
+
+    def ask_many(
+        self,
+        prompts: str | Iterable[Prompt],
+        images: Images | Iterable[Images] = None,
+        *,
+        system: str | None = None,
+        raw: bool = False,
+        return_exceptions: bool = False,
+        **options: Unpack[Options],
+    ) -> Generator[Any, None, None]:
+        """An iterator of the Answers, in order: to each prompt, about its entry of `images`. They share steps.
+
+        One prompt serves every entry, and one picture every prompt. With `return_exceptions`, a question that fails
+        gives its visum.Error in the place of an Answer, and the rest go on.
+        """
+        from visum.api.many import answer_in_order, pair_up
+
+        check_options(options)
+        start = partial(self.stream, system=system, raw=raw, **options)
+        return answer_in_order(start, pair_up(prompts, images), self._parallel, return_exceptions)
+
     def choose(
         self,
         prompt: Prompt,
@@ -151,7 +203,7 @@ class Model:
 
     def chat(self, *, system: str | None = None) -> Conversation:
         """Begin a conversation of several turns."""
-        return Conversation(self._start, system, self.as_message)
+        return Conversation(self._start, system, self.as_message, self._defer)
 
     def as_message(self, answer: str, reasoning: str = "", tool_calls: Sequence[ToolCall] = ()) -> Message:
         """An answer's text as a turn of a later prompt, which then spells it as the model did.
@@ -169,18 +221,23 @@ class Model:
         phrases: str | Sequence[str] = (),
         *,
         task: str = "detect",
+        page: int | None = None,
+        dpi: float | None = None,
         progress: Progress | None = None,
         **options: Unpack[Options],
     ) -> Findings:
         """Boxes or points, in the pixels of the upright picture. Only for a model that `locates`.
 
         The task "detect" takes one phrase or several, "ocr" none, and "one", "all", "text", "gui" and "point" one.
+        `page`, from 1, chooses one of a PDF or TIFF, and `dpi` is a PDF's resolution.
         """
+        from visum.api.locating import read_page
+
         self.check_locates()
         search = plan_search(self, check_query(task, phrases), options)
-        pixels = read_image(image)
+        pixels = read_page(image, page, dpi)
         answer = self.ask(search.prompt, [pixels], progress=progress, **search.options)
-        return search.findings(answer, (pixels.shape[1], pixels.shape[0]))
+        return with_preview(search.findings(answer, (pixels.shape[1], pixels.shape[0])), pixels)
 
     def read(
         self,
@@ -214,6 +271,11 @@ class Model:
     @cached_property
     def _spaces_answers(self) -> bool:
         return spaces_answers(self._family, self._template)
+
+    def _defer(self, start: Callable[[], Stream], progress: Progress | None) -> "AsyncStream":
+        from visum.api.async_stream import AsyncStream
+
+        return AsyncStream(start, progress, self._engine, self._parallel)
 
     def _warn_of_long_encoding(self, prompt: PreparedPrompt) -> None:
         for image in dict.fromkeys(run.image for run in prompt.runs):

@@ -46,8 +46,17 @@ class Stream(Handle[Answering]):
         for _ in self:
             pass
         if self._answer is None:
-            raise RequestError("the answer was stopped before its end. Ask again.")
+            raise stopped_error()
         return self._answer
+
+
+def stopped_error() -> RequestError:
+    return RequestError("the answer was stopped before its end. Ask again.")
+
+
+def work_of(stream: Stream) -> tuple[EngineThread, Answering]:
+    """For those who wait for a stream without blocking. It is no part of the public interface."""
+    return stream._engine, stream._request
 
 
 def next_event(stream: Stream, *, paced: bool) -> Piece | Answer:

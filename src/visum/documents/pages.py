@@ -1,7 +1,7 @@
 """A page and a document that have been read, in each of their forms."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from html import escape
 from typing import Any
 
@@ -40,6 +40,10 @@ class Page:
         shown = (block for block in self.blocks if block.text and block.kind not in FURNITURE)
         texts = (f"{CHECKBOXES.get(b.kind, '')}{b.marker and b.marker + ' '}{b.text}" for b in shown)
         return "\n\n".join([*([f"[{warning(self)}]"] if self.problem else []), *texts])
+
+    def _repr_markdown_(self) -> str:
+        """For a notebook, which would run the HTML in a model's own Markdown. That made from blocks is escaped."""
+        return page_markdown(replace(self, _written=None))
 
     def as_json(self) -> dict[str, Any]:
         """Where a page took several requests, the keys of `visum run --json` cover them all."""
@@ -82,6 +86,9 @@ class Document:
     @property
     def text(self) -> str:
         return "\n\n".join(filter(None, (page.text for page in self.pages)))
+
+    def _repr_markdown_(self) -> str:
+        return "\n\n".join(filter(None, (page._repr_markdown_() for page in self.pages)))
 
     def as_json(self) -> dict[str, Any]:
         return {"file": self.file, "pages": [page.as_json() for page in self.pages]}

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from visum.engine.parsing import parse
 
 FinishReason = Literal["stop", "length", "loop"]
+_SHOWN_CHARACTERS = 500
 _CUT_SHORT = {
     "length": "it was cut off at its token limit. Raise max_tokens or the context, or bound the schema's lengths",
     "loop": "it fell into a loop and was ended. Bound the schema's strings and lists",
@@ -40,6 +41,9 @@ class Piece:
     reasoning: str = ""  # the same, of what a model thinks before it answers
     tool_calls: tuple[ToolCall, ...] = ()  # those that this token completed
 
+    def __str__(self) -> str:
+        return self.text
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -60,6 +64,15 @@ class Answer:
     stop_string: str | None = None  # the one that ended the answer
     confidence: dict[str, float] = field(default_factory=dict)  # of each value that a schema asked for, by its path
     _schema: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __repr__(self) -> str:
+        shown = {"text": _shortened(self.text), "reasoning": _shortened(self.reasoning), "tool_calls": self.tool_calls}
+        fields = "".join(f"{name}={value!r}, " for name, value in shown.items() if value or name == "text")
+        tokens = f"{len(self.prompt_ids)} tokens in, {len(self.output_ids)} out"
+        return f"<Answer {fields}finish_reason={self.finish_reason!r}, {tokens}>"
 
     @cached_property
     def parsed(self) -> Any:
@@ -84,3 +97,7 @@ class Choice:
     image_tokens: int = field(repr=False)
     cached_tokens: int = field(repr=False)
     timings: dict[str, float] = field(repr=False)
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
