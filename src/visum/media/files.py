@@ -4,7 +4,7 @@ import io
 import os
 import re
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 from visum.errors import ImageError
 
@@ -12,6 +12,7 @@ FileSource = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 MAX_FILE_BYTES = 2 * 2**30
 MAX_PAGES = 10_000
+HEAD_BYTES = 1024  # that tell a format
 
 _SIGNATURES = {
     "JPEG": rb"\xff\xd8\xff",
@@ -46,6 +47,25 @@ _AUDIO_SIGNATURES = {
     "AIFF": rb"FORM....AIF[FC]",
     "AMR": rb"#!AMR",
 }
+# Tried last, since pictures and audio come in some of the same containers.
+_VIDEO_SIGNATURES = {
+    "MP4": rb"....(ftyp(?!crx )|moov|mdat)|\0\0..(wide|free|skip)",  # crx is Canon's raw photograph
+    "Matroska": rb"\x1a\x45\xdf\xa3",
+    "AVI": rb"RIFF....AVI ",
+    "MPEG-TS": rb"G(.{187}G){4}|....G(.{191}G){4}",
+    "MPEG-PS": rb"\0\0\x01\xba",
+    "FLV": rb"FLV\x01",
+    "WMV": rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11",
+    "Ogg": rb"OggS",
+    "MXF": rb"\x06\x0e\x2b\x34\x02\x05\x01\x01",
+}
+
+Medium = Literal["picture", "audio", "video"]  # a document counts as a picture
+_MEDIA: dict[Medium, dict[str, bytes]] = {
+    "picture": _UNREAD_SIGNATURES | _SIGNATURES,
+    "audio": _AUDIO_SIGNATURES,
+    "video": _VIDEO_SIGNATURES,
+}
 
 
 def display_name(source: object, name: str | None) -> str:
@@ -58,7 +78,7 @@ def display_name(source: object, name: str | None) -> str:
 def open_file(source: FileSource, name: str) -> BinaryIO:
     """A seekable stream of the source's bytes, which the caller closes."""
     if isinstance(source, str | os.PathLike):
-        stream = _open_path(source, name)
+        stream = open_path(source, name)
     elif isinstance(source, bytes | bytearray | memoryview):
         stream = io.BytesIO(source if isinstance(source, bytes) else bytes(source))
     elif hasattr(source, "read"):
@@ -78,17 +98,26 @@ def file_size(stream: BinaryIO) -> int:
     return stream.seek(0, os.SEEK_END)
 
 
+def medium_of(head: bytes) -> tuple[Medium | None, str]:
+    """What a file's first bytes say that it holds, and the name of its format."""
+    for medium, signatures in _MEDIA.items():
+        for file_format, signature in signatures.items():
+            if re.match(signature, head, re.DOTALL):
+                return medium, file_format
+    return None, ""
+
+
 def detect_format(stream: BinaryIO, name: str) -> str:
-    """The name of the stream's format. Leaves the stream at its start."""
+    """The name of a picture's or document's format. Leaves the stream at its start."""
     stream.seek(0)
-    head = stream.read(1024)
+    medium, file_format = medium_of(head := stream.read(HEAD_BYTES))
     stream.seek(0)
-    for file_format, signature in (_UNREAD_SIGNATURES | _SIGNATURES).items():
-        if re.match(signature, head, re.DOTALL):
-            return file_format
-    for file_format, signature in _AUDIO_SIGNATURES.items():
-        if re.match(signature, head, re.DOTALL):
-            raise ImageError(f"{name} is audio ({file_format}), which visum does not take. Give a transcript as text.")
+    if medium == "picture":
+        return file_format
+    if medium == "audio":
+        raise ImageError(f"{name} is audio ({file_format}), which visum does not take. Give a transcript as text.")
+    if medium == "video":
+        raise ImageError(f"{name} is a video, not a picture. Give it with --video, videos= or a video_url part.")
     if not head:
         raise ImageError(f"{name} is empty (0 bytes). Download or save it again.")
     if b"<svg" in head and b"<html" not in head.lower():
@@ -103,15 +132,15 @@ def check_readable(file_format: str, name: str) -> None:
         raise ImageError(f"{name} is in the {file_format} format, which visum does not read. Convert it to PNG.")
 
 
-def _open_path(path: str | os.PathLike[str], name: str) -> BinaryIO:
+def open_path(path: str | os.PathLike[str], name: str) -> BinaryIO:
     if isinstance(path, str) and re.match(r"https?://|file://|data:[\w/+.-]*[;,]", path):
-        raise ImageError(f"{name[:100]} is a URL, not a file. Save the picture, then give its path or its bytes.")
+        raise ImageError(f"{name[:100]} is a URL, not a file. Save it, then give its path or its bytes.")
     try:
         stream = Path(path).open("rb")  # noqa: SIM115
         if stream.seekable():
             return stream
         with stream:
-            return _drain(stream)
+            return drain(stream)
     except FileNotFoundError:
         raise ImageError(f"{name[:300]} does not exist. Check the path.") from None
     except IsADirectoryError:
@@ -123,7 +152,8 @@ def _open_path(path: str | os.PathLike[str], name: str) -> BinaryIO:
         raise ImageError(f"{name[:300]} cannot be read ({cause}). Check the path.") from None
 
 
-def _drain(pipe: BinaryIO) -> BinaryIO:
+def drain(pipe: BinaryIO) -> BinaryIO:
+    """What it gives, until that is past the limit."""
     content = io.BytesIO()
     while content.tell() <= MAX_FILE_BYTES and (chunk := pipe.read(2**20)):
         content.write(chunk)
