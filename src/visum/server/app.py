@@ -19,12 +19,21 @@ from visum.server import settings as limits
 from visum.server.errors import as_refusal
 from visum.server.guard import Guard
 from visum.server.locate import locate
-from visum.server.protocols import chat_completions, model_list
+from visum.server.protocols import (
+    anthropic,
+    chat_completions,
+    completions,
+    model_list,
+    ollama,
+    ollama_models,
+    responses,
+)
 from visum.server.requests import LocateRequest
 from visum.server.service import Service
 
 _STATIC = Path(__file__).parent / "static"
-_ERRORS: dict[int | str, dict[str, Any]] = {"4XX": {"model": replies.ErrorReply}, "5XX": {"model": replies.ErrorReply}}
+_ERRORS = replies.errors_of(replies.ErrorReply)
+_PROTOCOLS = chat_completions, responses, completions, anthropic, ollama, ollama_models, model_list
 
 
 class _ParsedRequest(Request):
@@ -60,7 +69,7 @@ def create_app(service: Service) -> FastAPI:
 
     for kind in (HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, refuse)
-    for protocol in (chat_completions, model_list):
+    for protocol in _PROTOCOLS:
         protocol.add_routes(app, service)
     _add_generation(app, service)
     _add_status(app, service)

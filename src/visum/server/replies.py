@@ -131,6 +131,25 @@ class ErrorReply(TypedDict):
     error: Problem
 
 
+class AnthropicProblem(TypedDict):
+    type: str
+    message: str
+
+
+class AnthropicError(TypedDict):
+    type: Literal["error"]
+    error: AnthropicProblem
+
+
+class OllamaError(TypedDict):
+    error: str
+
+
+def errors_of(shape: type) -> dict[int | str, dict[str, Any]]:
+    """For OpenAPI."""
+    return {"4XX": {"model": shape}, "5XX": {"model": shape}}
+
+
 def finish_reason(answer: Answer) -> FinishReason:
     """OpenAI's clients know no "loop". Like a limit, it cuts an answer short."""
     return "stop" if answer.finish_reason == "stop" else "length"

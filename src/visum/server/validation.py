@@ -118,4 +118,4 @@ def refused(cause: str) -> BeforeValidator:
     return BeforeValidator(check)
 
 
-NoFileId: TypeAlias = Annotated[None, refused("visum stores no files, so it knows no file's id. Send the content")]
+NoSuffix: TypeAlias = Annotated[None, refused("these models cannot fill in the middle of a text. Leave it out")]

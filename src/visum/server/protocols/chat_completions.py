@@ -1,6 +1,5 @@
 """OpenAI's Chat Completions. Each token becomes JSON as it comes, and is not kept."""
 
-import json
 from collections import Counter, defaultdict
 from functools import partial
 from typing import Any
@@ -10,9 +9,10 @@ from pydantic_core import to_json
 
 from visum.engine.results import Answer, Piece, ToolCall
 from visum.server import replies
-from visum.server.answering import answer, count_tokens, new_id
+from visum.server.answering import answer, count_tokens
 from visum.server.protocols.chat_request import ChatRequest
 from visum.server.protocols.openai_choices import ChoicesReply
+from visum.server.protocols.openai_tools import arguments_text
 from visum.server.question import Question
 from visum.server.service import Service
 
@@ -83,8 +83,7 @@ class ChatReply(ChoicesReply):
             fields["function_call"] = _function(event.tool_calls[0])
         elif event.tool_calls:
             fields["tool_calls"] = [
-                {"id": call.id or new_id("call_"), "type": "function", "function": _function(call)}
-                for call in event.tool_calls
+                {"id": call.id, "type": "function", "function": _function(call)} for call in event.tool_calls
             ]
         return fields
 
@@ -95,7 +94,7 @@ class ChatReply(ChoicesReply):
 
 
 def _function(call: ToolCall) -> replies.CalledFunction:
-    return {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"name": call.name, "arguments": arguments_text(call)}
 
 
 def _delta(index: int, delta: dict[str, Any], finish: str | None = None, logprobs: Any = None) -> dict[str, Any]:
