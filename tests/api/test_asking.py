@@ -160,7 +160,7 @@ def test_images_of_none(model):
         ("Hi", io.BytesIO(b"x"), "an open file"),
         ("Hi", "file:///a.png", "is a URL"),
         pytest.param("Hi", "no/" * 1000, r"^.{300} does not exist", id="long"),
-        ([{"role": "user", "content": "Hi"}], (), r"visum\.Message\(role, content\)"),
+        ([{"role": "user", "content": "Hi"}, "there"], (), "only Messages, or dicts"),
         (None, (), "a prompt must be a string"),
     ],
 )

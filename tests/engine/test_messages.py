@@ -62,7 +62,7 @@ def test_other_templates():
         ({"prompt": "<image><image>", "images": [A], "raw": True}, "2 <image> markers for 1 pictures"),
         ({"prompt": "x", "system": "s", "raw": True}, "no system message"),
         ({"prompt": None}, "not NoneType"),
-        ({"prompt": [Message("tool", "x")]}, "roles"),
+        ({"prompt": [Message("function", "x")]}, "roles"),
         ({"prompt": [Message("user", "x"), "y"]}, "only Messages"),
         ({"prompt": [Message("system", "x")]}, "no user turn"),
         ({"prompt": [A] * 257}, "limit of 256"),

@@ -124,7 +124,6 @@ def test_qwen35_keeps_only_the_reasoning_after_the_last_question():
     [
         ([*TALK, Message("system", "Late.")], {}, "must come first"),
         ([Message("system", [PICTURE]), *TALK], {}, "cannot hold a picture"),
-        (TALK, {"tools": [{"name": "f"}]}, "takes no tools"),
     ],
 )
 def test_what_qwen35s_template_refuses(messages, arguments, cause):

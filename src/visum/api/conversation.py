@@ -2,15 +2,17 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Unpack
 
 from visum.api.handle import Progress
 from visum.api.stream import Stream
 from visum.engine.caches import Caches
-from visum.engine.messages import Content, Images, Message, as_list, check_content
+from visum.engine.messages import Images, Message, Prompt, as_list, as_messages, check_content, fill_places
 from visum.engine.options import Options
-from visum.engine.results import Answer
+from visum.engine.results import Answer, ToolCall
+from visum.errors import RequestError
 from visum.media.images import ImageSource, read_image
 
 if TYPE_CHECKING:
@@ -27,7 +29,7 @@ class Conversation:
         self,
         start: Callable[..., Stream],
         system: str | None,
-        as_message: Callable[[str, str], Message],
+        as_message: Callable[[str, str, Sequence[ToolCall]], Message],
         defer: Callable[[Callable[[], Stream], Progress | None], "AsyncStream"],
     ) -> None:
         self._start, self._system, self._as_message, self._defer = start, system, as_message, defer
@@ -35,7 +37,7 @@ class Conversation:
 
     def ask(
         self,
-        prompt: Content,
+        prompt: Prompt,
         images: Images = (),
         *,
         progress: Progress | None = None,
@@ -45,24 +47,23 @@ class Conversation:
 
     def stream(
         self,
-        prompt: Content,
+        prompt: Prompt,
         images: Images = (),
         *,
         progress: Progress | None = None,
         **options: Unpack[Options],
     ) -> Stream:
-        parts = [part if isinstance(part, str) else _kept(part) for part in check_content(prompt)]
-        turn = Message("user", [*map(_kept, as_list(images)), *parts])
+        turns = _new_turns(prompt, as_list(images))
         messages = self.messages  # not the list that a later `clear` begins
 
-        def remember(text: str, reasoning: str) -> None:
-            messages.extend([turn, self._as_message(text, reasoning)])
+        def remember(text: str, reasoning: str, tool_calls: Sequence[ToolCall]) -> None:
+            messages.extend([*turns, self._as_message(text, reasoning, tool_calls)])
 
-        return self._start([*messages, turn], (), self._system, False, progress, options, self._caches, remember)
+        return self._start([*messages, *turns], (), self._system, False, progress, options, self._caches, remember)
 
     async def ask_async(
         self,
-        prompt: Content,
+        prompt: Prompt,
         images: Images = (),
         *,
         progress: Progress | None = None,
@@ -72,7 +73,7 @@ class Conversation:
 
     def stream_async(
         self,
-        prompt: Content,
+        prompt: Prompt,
         images: Images = (),
         *,
         progress: Progress | None = None,
@@ -84,6 +85,16 @@ class Conversation:
         """Forget every turn. The system message stays."""
         self.messages: list[Message] = []
         self._caches = Caches(math.inf, most_prefixes=1)  # even a stopped turn's state holds all the earlier turns
+
+
+def _new_turns(prompt: Prompt, images: Sequence[ImageSource]) -> list[Message]:
+    """A question, or whole turns such as the results of calls. Pictures that were given apart open the last."""
+    turns, images = fill_places(as_messages(prompt), images)
+    if turns[-1].role not in ("user", "tool"):
+        raise RequestError("a conversation's new turns must end with a user's or a tool's. For others, use model.ask.")
+    contents = [[p if isinstance(p, str) else _kept(p) for p in check_content(turn.content)] for turn in turns]
+    contents[-1][:0] = map(_kept, images)
+    return [replace(turn, content=content) for turn, content in zip(turns, contents, strict=True)]
 
 
 def _kept(image: ImageSource) -> ImageSource:

@@ -26,6 +26,7 @@ from visum.engine.prompt import PreparedPrompt, prepare
 from visum.engine.results import Answer, Choice, ToolCall
 from visum.engine.scheduler import Scheduler
 from visum.engine.thinking import Thinking, render_thinking
+from visum.engine.tools.support import tool_support
 from visum.engine.writer import Writer
 from visum.errors import RequestError
 from visum.families.base import Family
@@ -105,6 +106,11 @@ class Model:
     def cache_bytes(self) -> dict[str, int]:
         """The memory held between requests, by encoded "images" and by prompt "prefixes"."""
         return {"images": self._caches.images.nbytes, "prefixes": self._caches.prefixes.nbytes}
+
+    @property
+    def calls_tools(self) -> bool:
+        """Whether it has a format of its own for tool calls, and so can decide to make one."""
+        return tool_support(self._family, self._template) is not None
 
     def ask(
         self,
@@ -330,14 +336,19 @@ class Model:
         progress: Progress | None,
         given: Mapping[str, Any],
         caches: Caches,
-        finished: Callable[[str, str], None] = lambda text, reasoning: None,
+        finished: Callable[[str, str, Sequence[ToolCall]], None] = lambda text, reasoning, tool_calls: None,
     ) -> Stream:
         started, family, vocabulary = time.perf_counter(), self._family, self._decoder.vocabulary
         options = with_sampling_defaults(check_options(given), family.generation)
         mode = choose_mode(family, options)
         caches = caches if options.get("cache_prompt", True) else Caches(0)
         prepared, prompt_ids, thinking = self._prepare(prompt, images, system, raw, options, caches)
-        writer = Writer(family, options, prompt_ids, self.context - len(prompt_ids), vocabulary, thinking)
+        caller = None
+        if "tools" in options:
+            from visum.engine.tools.caller import open_caller
+
+            caller = open_caller(family, self._template, options, prompt_ids, vocabulary)
+        writer = Writer(family, options, prompt_ids, self.context - len(prompt_ids), vocabulary, thinking, caller)
         strategy = start_strategy(mode, family, options, prompt_ids, writer, self._decoder)
         request = Answering(prepared, writer, strategy, caches, thinking.transient_tokens)
         seconds = {"load": self._load_seconds, "preprocess": time.perf_counter() - started}
@@ -364,7 +375,7 @@ class Model:
                 confidence=writer.confidence.by_field(text, whole=whole) if writer.confidence else {},
                 _schema=as_schema(options["schema"]) if "schema" in options else None,
             )
-            finished(text, answer.reasoning)
+            finished(text, answer.reasoning, answer.tool_calls)
             return answer
 
         return Stream(self._engine, request, progress, summarise)

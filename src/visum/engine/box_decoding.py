@@ -10,6 +10,7 @@ from visum.engine.frames import BLOCK, read_frame, use_frame
 from visum.engine.options import Options, speculates
 from visum.engine.sampling import Distribution
 from visum.engine.strategies import NO_DRAFT, Draft, Strategy, one_by_one
+from visum.engine.tools.options import must_call
 from visum.engine.writer import Writer
 from visum.errors import RequestError
 from visum.families.base import Family
@@ -28,6 +29,8 @@ def choose_mode(family: Family, options: Options) -> str:
         for name in ("schema", "grammar", "ignore_eos"):
             if options.get(name) not in (None, False):
                 raise RequestError(f"{mode} decoding cannot honour {name}. Use verified or slow.")
+        if must_call(options):
+            raise RequestError(f"{mode} decoding cannot honour tool_choice. Use verified or slow.")
     return mode
 
 

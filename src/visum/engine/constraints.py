@@ -30,16 +30,22 @@ _tokenizers: weakref.WeakKeyDictionary["Family", LLTokenizer] = weakref.WeakKeyD
 
 
 class Constraint:
-    def __init__(self, options: "Options", family: "Family", vocabulary: int) -> None:
+    def __init__(self, grammar: str, family: "Family", vocabulary: int, also_ends: int | None = None) -> None:
+        """`grammar` is in llguidance's form. `also_ends` is one more end token."""
         self._vocabulary = vocabulary
         self._end_tokens = sorted(token for token in family.end_tokens if token < vocabulary)
-        grammar = compile_grammar(options)
         if family not in _tokenizers:
             size = max(vocabulary, family.tokenizer.size)
             _tokenizers[family] = LLTokenizer(family.tokenizer.to_json(), size, self._end_tokens[0])
+        self._end_tokens += [] if also_ends is None else [also_ends]
         self._matcher = LLMatcher(_tokenizers[family], grammar, log_level=0)
         self._check()
         self.tokens: list[int] = []  # those that the matcher has taken
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the answer may end here."""
+        return self._matcher.is_accepting()
 
     def copy_matcher(self) -> LLMatcher:
         return self._matcher.deep_copy()
@@ -48,7 +54,7 @@ class Constraint:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         allowed = np.unpackbits(bits, count=self._vocabulary, bitorder="little").view(np.bool_)
-        allowed[self._end_tokens] = self._matcher.is_accepting()
+        allowed[self._end_tokens] = self.is_complete
         return allowed
 
     def accept(self, token: int) -> None:

@@ -1,12 +1,19 @@
 """What a prompt is made of, and its text once the chat template has run."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, Literal, NamedTuple, TypeAlias
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
 
+from visum.engine.message_dicts import NEXT_IMAGE, as_call, as_part, message_fields
+from visum.engine.options import Options
 from visum.engine.results import ToolCall
+from visum.engine.tools.options import callable_functions
+from visum.engine.tools.turns import ToolPrompt, with_guards_restored
+from visum.engine.turn import Turn
 from visum.errors import ModelError, RequestError
 from visum.families.base import Family
 from visum.media.images import ImageSource
@@ -15,12 +22,13 @@ from visum.text.parts import Image, Part, Text
 from visum.text.template import ChatTemplate
 
 Images: TypeAlias = ImageSource | Iterable[ImageSource] | None
-Content: TypeAlias = str | Sequence[ImageSource]  # in a list, a string is text, so a picture's path must be a Path
+# In a list, a string is text, so a picture's path must be a Path. A dict is a part, as OpenAI or transformers has it.
+Content: TypeAlias = str | Sequence[ImageSource | Mapping[str, Any]]
 LONGEST_TEXT = 4_000_000  # characters in a prompt
 RAW_MARKER = "<image>"  # places a picture in a raw prompt
 MOST_IMAGES = 256
 _ONE_PICTURE = (str, bytes, bytearray, memoryview)  # though they can be iterated, like arrays and open files
-_ROLES = ("system", "user", "assistant")
+_ROLES = ("system", "user", "assistant", "tool")
 
 
 @dataclass(frozen=True)
@@ -35,13 +43,7 @@ class Message:
     name: str = ""  # of that call's function
 
 
-Prompt: TypeAlias = Content | Sequence[Message]
-
-
-class _Turn(NamedTuple):
-    role: str
-    parts: list[Part]
-    reasoning: str = ""
+Prompt: TypeAlias = Content | Message | Mapping[str, Any] | Sequence[Message | Mapping[str, Any]]
 
 
 def as_list(images: Images) -> list[ImageSource]:
@@ -59,12 +61,10 @@ def check_content(content: Any) -> Sequence[ImageSource]:
     """A turn's texts and pictures."""
     if not isinstance(content, str | list | tuple):
         raise RequestError(f"a prompt must be a string or a list of texts and pictures, not {type(content).__name__}.")
-    if any(isinstance(part, Mapping | Message) for part in ([] if isinstance(content, str) else content)):
-        raise RequestError(
-            "a turn holds only texts and pictures, not dicts or Messages. "
-            "For several turns, give model.ask a list of visum.Message(role, content)."
-        )
-    return [content] if isinstance(content, str) else content
+    parts = [content] if isinstance(content, str) else content
+    if any(map(is_message, parts)):
+        raise RequestError("a turn holds only texts and pictures, not other turns. Give all the turns in one list.")
+    return [as_part(part) if isinstance(part, Mapping) else part for part in parts]
 
 
 def choose_template(family: Family, choice: str | None) -> ChatTemplate:
@@ -88,7 +88,7 @@ def choose_template(family: Family, choice: str | None) -> ChatTemplate:
 
 def spaces_answers(family: Family, template: ChatTemplate) -> bool:
     """Whether the template writes a space before an earlier answer, where the model had to write one itself."""
-    turns = [_Turn("user", [Text("?")]), _Turn("assistant", [Text("!")])]
+    turns = [Turn("user", [Text("?")]), Turn("assistant", [Text("!")])]
     return _templated_text(family, template, turns, {}) == f"{_templated_text(family, template, turns[:1], {})} !"
 
 
@@ -101,22 +101,27 @@ def render(
     raw: bool,
     default_system: str | None = None,
     arguments: Mapping[str, Any] | None = None,
+    options: Options | None = None,
 ) -> list[Part]:
     """The whole prompt as the model reads it: the template's text, and the pictures in their places.
 
-    `arguments` are further variables of the template, already escaped.
+    `arguments` are further variables of the template, already escaped. Of the `options`, those of tools count.
     """
-    messages = as_messages(prompt)
+    (messages, images), options = fill_places(as_messages(prompt), images), options or {}
     if system is None and not raw and messages[0].role != "system":
         system = default_system
     if system is not None:
         messages.insert(0, Message("system", system))
     if raw and (len(messages) > 1 or messages[0].role != "user"):
         raise RequestError("a raw prompt has no turns and no system message. Write them into its text.")
+    if raw and callable_functions(options):
+        raise RequestError("a raw prompt skips the chat template, and so cannot show tools. Leave them out.")
     turns = _typed_turns(messages, images)
     pictures = [part for turn in turns for part in turn.parts if isinstance(part, Image)]
     if not raw:
-        return _place(pictures, _templated_text(family, template, turns, arguments or {}), family.image_marker, raw)
+        tools = ToolPrompt(family, template, turns, options)
+        text = _templated_text(family, template, tools.turns, {**(arguments or {}), **tools.variables}, tools.markers)
+        return _place(pictures, with_guards_restored(text) if tools.markers else text, family.image_marker, raw)
     parts = turns[0].parts
     if any(isinstance(part, Text) and RAW_MARKER in part.text for part in parts):
         parts = parts[len(images) :]  # the markers place those that were given apart
@@ -134,27 +139,61 @@ def _place(pictures: Sequence[Image], text: str, marker: str, raw: bool) -> list
     return [Text(first), *(part for pair in zip(pictures, map(Text, following), strict=True) for part in pair)]
 
 
+def is_message(entry: Any) -> bool:
+    return isinstance(entry, Message) or (isinstance(entry, Mapping) and "role" in entry)
+
+
 def as_messages(prompt: Any) -> list[Message]:
-    if isinstance(prompt, list | tuple) and any(isinstance(entry, Message) for entry in prompt):
-        if not all(isinstance(entry, Message) and entry.role in _ROLES for entry in prompt):
-            raise RequestError(f"a conversation must hold only Messages, with the roles {', '.join(_ROLES)}.")
-        if not all(isinstance(m.reasoning, str) and (m.role == "assistant" or not m.reasoning) for m in prompt):
-            raise RequestError("a Message's reasoning is a string, and only an assistant's turn has any.")
-        return list(prompt)
-    return [Message("user", prompt)]
+    """Checked, and with no dict left in them."""
+    entries = [prompt] if is_message(prompt) else prompt
+    if not (isinstance(entries, list | tuple) and any(map(is_message, entries))):
+        return [Message("user", check_content(prompt))]
+    if not all(map(is_message, entries)):
+        raise RequestError("a conversation must hold only Messages, or dicts with a role and a content.")
+    messages = [_checked(m if isinstance(m, Message) else Message(**message_fields(m))) for m in entries]
+    if messages[-1].tool_calls:
+        raise RequestError("the conversation ends with tool calls. Add a tool turn with the result of each.")
+    return messages
 
 
-def _typed_turns(messages: Sequence[Message], images: Sequence[ImageSource]) -> list[_Turn]:
+def _checked(message: Message) -> Message:
+    role, calls = message.role, message.tool_calls
+    if role not in _ROLES:
+        raise RequestError(f"a message has the role {repr(role)[:40]}. The roles are {', '.join(_ROLES)}.")
+    if not isinstance(message.reasoning, str) or (message.reasoning and role != "assistant"):
+        raise RequestError("a Message's reasoning is a string, and only an assistant's turn has any.")
+    if not isinstance(calls, list | tuple) or (calls and role != "assistant"):
+        raise RequestError("a Message's tool_calls are a list, and only an assistant's turn has any.")
+    if not all(isinstance(text, str) and (role == "tool" or not text) for text in (message.tool_call_id, message.name)):
+        raise RequestError("a Message's tool_call_id and name are strings, and only a tool turn has them.")
+    return replace(message, content=check_content(message.content), tool_calls=tuple(map(as_call, calls)))
+
+
+def fill_places(messages: list[Message], images: Sequence[ImageSource]) -> tuple[list[Message], Sequence[ImageSource]]:
+    """Each {"type": "image"} that has no picture takes the next of `images`. Then none of those is left."""
+    if not (places := sum(part is NEXT_IMAGE for message in messages for part in message.content)):
+        return messages, images
+    if places != len(images):
+        raise RequestError(f"{places} image parts hold no picture, and images has {len(images)}. Give one for each.")
+    supply = (Path(image) if isinstance(image, str) else image for image in images)
+    return [replace(m, content=[next(supply) if p is NEXT_IMAGE else p for p in m.content]) for m in messages], ()
+
+
+def _typed_turns(messages: Sequence[Message], images: Sequence[ImageSource]) -> list[Turn]:
     """Each turn's role and parts. Pictures that were given apart go before the text of the last user turn."""
     last_user = max((index for index, message in enumerate(messages) if message.role == "user"), default=None)
     if last_user is None:
         raise RequestError("the conversation has no user turn. Add one.")
-    turns: list[_Turn] = []
+    turns: list[Turn] = []
     for index, message in enumerate(messages):
         parts: list[Part] = [Image(image) for image in images] if index == last_user else []
         parts += [Text(part) if isinstance(part, str) else Image(part) for part in check_content(message.content)]
-        turns.append(_Turn(message.role, [part for part in parts if part != Text("")], message.reasoning))
+        parts = [part for part in parts if part != Text("")]
+        turns.append(
+            Turn(message.role, parts, message.reasoning, message.tool_calls, message.tool_call_id, message.name)
+        )
     every = [part for turn in turns for part in (*turn.parts, Text(turn.reasoning))]
+    every += [Text(json.dumps(call.arguments, ensure_ascii=False)) for turn in turns for call in turn.tool_calls]
     if sum(isinstance(part, Image) for part in every) > MOST_IMAGES:
         raise RequestError(f"the prompt has more pictures than the limit of {MOST_IMAGES}. Send fewer.")
     if (length := sum(len(part.text) for part in every if isinstance(part, Text))) > LONGEST_TEXT:
@@ -163,23 +202,29 @@ def _typed_turns(messages: Sequence[Message], images: Sequence[ImageSource]) -> 
 
 
 def _templated_text(
-    family: Family, template: ChatTemplate, turns: Sequence[_Turn], arguments: Mapping[str, Any]
+    family: Family,
+    template: ChatTemplate,
+    turns: Sequence[Turn],
+    arguments: Mapping[str, Any],
+    markers: Sequence[str] = (),
 ) -> str:
+    """`markers` are texts besides the control tokens that no turn may spell."""
     tokenizer = family.tokenizer
     messages = []
-    for role, typed, reasoning in turns:
+    for turn in turns:
+        role, typed, reasoning = turn.role, turn.parts, turn.reasoning
         # An earlier answer may hold the control tokens that the family writes, such as a box's.
         keep = family.answer_tokens if role == "assistant" else family.typed_tokens
+        also = family.image_marker, *markers, *((markers and role != "assistant" and family.reasoning_markers) or ())
         parts = [
-            Text(tokenizer.literal(part.text, keep=keep, also=(family.image_marker,)))
-            if isinstance(part, Text)
-            else part
+            Text(tokenizer.literal(part.text, keep=keep, also=also)) if isinstance(part, Text) else part
             for part in family.normalise_parts(typed)
         ]
         listed = [part.for_template() for part in parts or [Text("")]]
-        messages.append({"role": role, "content": listed if template.takes_parts else family.flatten(parts)})
+        content = listed if template.takes_parts and not turn.as_string else turn.prefix + family.flatten(parts)
+        messages.append({"role": role, "content": content, **turn.fields})
         if reasoning:
-            messages[-1]["reasoning_content"] = tokenizer.literal(reasoning, keep=keep, also=(family.image_marker,))
+            messages[-1]["reasoning_content"] = tokenizer.literal(reasoning, keep=keep, also=also)
 
     def rendered(messages: Sequence[dict[str, Any]]) -> str:
         bos, eos = tokenizer.bos_token or "", tokenizer.eos_token or ""

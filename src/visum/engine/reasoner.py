@@ -21,7 +21,7 @@ class Reasoner:
     """For each token: `allowed`, then `accept`, then `split` with its text."""
 
     def __init__(self, family: Family, thinking: Thinking, constraint: "Constraint | None", vocabulary: int) -> None:
-        self._family, self._constraint, self._vocabulary = family, constraint, vocabulary
+        self._family, self.constraint, self._vocabulary = family, constraint, vocabulary
         self._forbidden = thinking.forbidden
         self._waiting = thinking.expected and constraint is not None
         self._stand_ins: dict[int, str] = {}
@@ -44,29 +44,43 @@ class Reasoner:
         """Whether the constraint has yet to take hold."""
         return self._waiting
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether a constrained answer, or the marker that opens the reasoning before it, is partly written."""
+        in_marker = self._splitter.stage is Stage.UNDECIDED and self._opening_written
+        return bool(self.constraint and (self.constraint.tokens or in_marker))
+
+    def constrain(self, constraint: "Constraint") -> None:
+        """From the next token on, in place of any other. No reasoning can follow."""
+        self.constraint, self._waiting, self._splitter.stage = constraint, False, Stage.ANSWER
+
+    def comes_first(self, token: int) -> bool:
+        """Whether the token opens the reasoning or follows its end, and so is no part of a constrained answer."""
+        return token in self._before_answer()
+
     def stand_in(self, token: int) -> str | None:
         """What `split` needs in place of a control token that may be part of a marker."""
         return self._stand_ins.get(token) if self.is_open or self._splitter.stage is Stage.UNDECIDED else None
 
     def allowed(self) -> NDArray[np.bool_] | None:
-        if self._constraint is None:
+        if self.constraint is None:
             return None
         if self._waiting and self.is_open:
             allowed = np.ones(self._vocabulary, np.bool_)
             allowed[[token for token in self._family.end_tokens if token < self._vocabulary]] = False
             return allowed
         in_marker = self._waiting and self._splitter.stage is Stage.UNDECIDED and self._opening_written
-        allowed = np.zeros(self._vocabulary, np.bool_) if in_marker else self._constraint.allowed()
+        allowed = np.zeros(self._vocabulary, np.bool_) if in_marker else self.constraint.allowed()
         allowed[self._before_answer()] = True
         return allowed
 
     def accept(self, token: int) -> None:
-        if self._constraint is None or (self._waiting and self.is_open):
+        if self.constraint is None or (self._waiting and self.is_open):
             return
-        if token not in self._before_answer():
+        if not self.comes_first(token):
             if self._waiting:
                 self._waiting, self._splitter.stage = False, Stage.ANSWER
-            self._constraint.accept(token)
+            self.constraint.accept(token)
         elif self._splitter.stage is Stage.UNDECIDED:
             self._opening_written += 1
         else:

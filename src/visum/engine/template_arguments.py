@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from visum.errors import RequestError
@@ -39,7 +39,7 @@ def check_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
         raise RequestError(f"the template arguments must be JSON values ({error}). Correct them.") from None
 
 
-def escape_arguments(family: "Family", arguments: Mapping[str, Any]) -> dict[str, Any]:
+def escape_arguments(family: "Family", arguments: Mapping[str, Any], also: Collection[str] = ()) -> dict[str, Any]:
     """With every string escaped like a message's text, but for single words, which a template may compare."""
     tokenizer = family.tokenizer
 
@@ -49,7 +49,7 @@ def escape_arguments(family: "Family", arguments: Mapping[str, Any]) -> dict[str
         if isinstance(value, list):
             return list(map(escaped, value))
         if isinstance(value, str) and not _WORD.fullmatch(value):
-            return tokenizer.literal(value, also=(family.image_marker,))
+            return tokenizer.literal(value, also=(family.image_marker, *also))
         return value
 
     return {name: escaped(value) for name, value in arguments.items()}

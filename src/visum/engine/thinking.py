@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from visum.engine.messages import Message, Prompt, as_messages, check_content, render
 from visum.engine.options import Options
 from visum.engine.template_arguments import escape_arguments
+from visum.engine.tools.options import must_call
 from visum.errors import ModelError, RequestError
 from visum.families.base import Family
 from visum.media.images import ImageSource
@@ -33,14 +34,14 @@ def render_thinking(
     default_system: str | None,
     options: Options,
 ) -> tuple[list[Part], Thinking]:
-    """As `render`, under the options `think` and `template_arguments`."""
+    """As `render`, under the options `think`, `template_arguments` and those of tools."""
     think, given = options.get("think"), options.get("template_arguments") or {}
     if raw and given:
         raise RequestError("a raw prompt skips the chat template, and so takes no template arguments. Leave them out.")
     opening, closing = family.reasoning_markers or ("", "")
     messages, thought = _without_open_thought(as_messages(prompt), opening, closing)
     continues = messages[-1].role == "assistant" and any(part != "" for part in _texts(messages[-1]))
-    constrained = bool(options.keys() & {"schema", "grammar"})
+    constrained = bool(options.keys() & {"schema", "grammar"}) or must_call(options)
 
     arguments = escape_arguments(family, given)
     wanted = False if think is None and constrained and thought is None else think
@@ -50,7 +51,7 @@ def render_thinking(
     if switched:
         arguments["enable_thinking"] = wanted
     try:
-        *parts, last = render(family, template, messages, images, system, raw, default_system, arguments)
+        *parts, last = render(family, template, messages, images, system, raw, default_system, arguments, options)
     except ModelError as error:
         if not given:
             raise

@@ -17,12 +17,19 @@ from visum.families.base import Family
 from visum.text.stops import StopScanner
 
 if TYPE_CHECKING:
-    from visum.engine.constraints import Constraint
+    from visum.engine.tools.caller import Caller
 
 
 class Writer:
     def __init__(
-        self, family: Family, options: Options, prompt_ids: list[int], room: int, vocabulary: int, thinking: Thinking
+        self,
+        family: Family,
+        options: Options,
+        prompt_ids: list[int],
+        room: int,
+        vocabulary: int,
+        thinking: Thinking,
+        caller: "Caller | None" = None,
     ) -> None:
         """`room` is how many tokens the context has left."""
         self._family = family
@@ -37,12 +44,13 @@ class Writer:
         self._decoder = family.tokenizer.text_decoder()
         self._stop_strings = options.get("stop") or ()
         self._stops = StopScanner(self._stop_strings, include=bool(options.get("include_stop")))
-        self.constraint: Constraint | None = None
-        if options.keys() & {"schema", "grammar"}:
-            from visum.engine import constraints
+        self.caller = caller
+        constraint = caller.constraint if caller else None
+        if constraint is None and options.keys() & {"schema", "grammar"}:
+            from visum.engine.constraints import Constraint, compile_grammar
 
-            self.constraint = constraints.Constraint(options, family, vocabulary)
-        self.reasoner = Reasoner(family, thinking, self.constraint, vocabulary)
+            constraint = Constraint(compile_grammar(options), family, vocabulary)
+        self.reasoner = Reasoner(family, thinking, constraint, vocabulary)
         check_sampler(family.generation, options)
         rules = LogitRules(family.generation, prompt_ids, vocabulary, family.end_tokens)
         if rules and (mode := options.get("decode")) in ("fast", "hybrid"):
@@ -68,7 +76,7 @@ class Writer:
 
     def choose(self, prediction: Prediction) -> int:
         prediction.check()  # here, and not for a whole pass: what follows a wrong draft token does not count
-        allowed = self.reasoner.allowed()
+        allowed = self.caller.allowed(self.reasoner) if self.caller else self.reasoner.allowed()
         token = self.sampler.choose(prediction, self.ids, allowed)
         if self.confidence:
             self.confidence.note(token, prediction.logits, allowed)
@@ -77,11 +85,16 @@ class Writer:
     def write(self, token: int, prediction: Prediction, *, ends: bool | None = None) -> bool:
         """Append a token, and say whether the answer goes on. `ends` overrides the test for an end token."""
         family, tokenizer = self._family, self._family.tokenizer
-        self.reasoner.accept(token)
-        is_end = token in family.end_tokens
+        in_call = self.caller is not None and self.caller.accept(token, self.reasoner)
+        if not in_call:
+            self.reasoner.accept(token)
+        is_end = token in family.end_tokens or bool(self.caller and self.caller.asks_for_results(token))
         self.ids.append(token)
         hidden = is_end or (tokenizer.is_control(token) and tokenizer.piece_of(token) not in family.answer_tokens)
-        if marker := self.reasoner.stand_in(token):
+        marker = self.reasoner.stand_in(token)
+        if in_call:
+            hidden, (thought, decoded) = False, self.reasoner.split(self._decoder.flush(), last=True)
+        elif marker:
             thought, decoded = self.reasoner.split(self._decoder.flush() + marker)
         else:
             thought, decoded = self.reasoner.split("" if hidden and not self._special else self._decoder.push(token))
@@ -89,7 +102,7 @@ class Writer:
         if hidden and decoded and not marker:
             spelling = tokenizer.token_bytes(token).decode(errors="replace")
             self._control_spans.append((self._decoded_length - len(spelling), self._decoded_length))
-        text = self._stops.push(decoded)
+        text = self._stops.push(decoded) + (self._stops.flush() if in_call else "")
 
         reason: FinishReason | None = None
         is_stop = hidden and tokenizer.piece_of(token) in self._stop_strings  # the text would never show it
@@ -107,12 +120,17 @@ class Writer:
             text += self._stops.flush()
             reason = "stop" if self._stops.stopped else reason
 
+        calls: tuple[ToolCall, ...] = ()
+        if self.caller:
+            text, calls = self.caller.shown(text, last=bool(reason)), self.caller.completed(last=bool(reason))
+            self.tool_calls += calls
+
         top = likeliest(prediction.logits, self._alternatives).tolist() if self._alternatives else ()
         chosen, *alternatives = (Token(t, tokenizer.token_bytes(t), prediction.logprob(t)) for t in (token, *top))
         self.logprobs.append(chosen.logprob)
         self.texts.append(text)
         self.thoughts.append(thought)
-        self.unread.append(Piece(text, chosen, tuple(alternatives), thought))
+        self.unread.append(Piece(text, chosen, tuple(alternatives), thought, calls))
         self.stop_string = self._stops.found or (tokenizer.piece_of(token) if is_stop else None)
         self.finish_reason = reason
         return reason is None

@@ -20,6 +20,7 @@ from visum.errors import ModelError
 from visum.grounding.box_tokens import BoxTokens
 from visum.grounding.convention import Convention
 from visum.preprocessing.plan import Preprocessing
+from visum.text.call_formats import CallFormat
 from visum.text.checkpoint_tokenizer import from_checkpoint
 from visum.text.gguf_tokenizer import SUPPRESS_TOKENS, from_gguf
 from visum.text.parts import Part, Text
@@ -42,6 +43,7 @@ class Family(ABC):
     end_token: ClassVar[str]
     other_end_tokens: ClassVar[tuple[str, ...]] = ()  # that count too, in files whose generation settings name none
     reasoning_markers: ClassVar[tuple[str, str] | None] = None  # the texts that open and close its thinking
+    call_formats: ClassVar[tuple[CallFormat, ...]] = ()  # of tool calls. The one that its template writes counts
     image_marker: ClassVar[str] = "<image>"  # what its templates write for a picture. A plan's layout replaces it
     image_token: ClassVar[str] = "<image>"  # stands for each image row in `prompt_ids`
     signature_token: ClassVar[str | None] = None  # tells its text model from others of the same architecture

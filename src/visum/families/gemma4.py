@@ -16,6 +16,7 @@ from visum.families.base import Family, Vision
 from visum.grounding.gemma import GEMMA4
 from visum.media.resample import Filter, Size, resize
 from visum.preprocessing.plan import ImagePlan, Preprocessing, filter_key
+from visum.text.call_formats import GEMMA4_CALLS
 from visum.text.tokenizer import Tokenizer
 
 _MOST_TOKENS, _MOST_PIXELS = 1 << 14, 1 << 28
@@ -80,6 +81,7 @@ class Gemma4(Family):
     end_token = "<turn|>"
     other_end_tokens = ("<eos>", "<|tool_response>")
     reasoning_markers = "<|channel>thought\n", "<channel|>"
+    call_formats = (GEMMA4_CALLS,)
     image_marker = image_token = "<|image|>"
     unrecorded = (
         "each picture is scaled to fill 280 tokens, and blocks of 3x3 patches are averaged",

@@ -17,6 +17,7 @@ from visum.media.resample import Filter, Size, resize
 from visum.ops.backend import HostBackend
 from visum.ops.tensor import Bytes
 from visum.preprocessing.plan import ImagePlan, Preprocessing, cut_tiles, filter_key
+from visum.text.call_formats import PYTHONIC
 from visum.text.named_templates import CHATML
 
 _MOST_TOKENS = 1 << 16
@@ -140,6 +141,7 @@ class Lfm2Vl(Family):
     end_token = "<|im_end|>"
     template_names = ("chatml",)
     own_template = "{{ bos_token }}" + CHATML
+    call_formats = (PYTHONIC,)
     raw_prompt_has_bos = False
     unrecorded = (
         "pictures are stretched to the nearest whole tokens, and go before the text",

@@ -11,6 +11,7 @@ from visum.checkpoint.model_files import ModelFiles
 from visum.families.base import Family, Vision
 from visum.ops.tensor import Tensor
 from visum.preprocessing.longest_side import LongestSide
+from visum.text.call_formats import MISTRAL_CALLS, MISTRAL_CALLS_WITH_IDS
 
 _ROW_MARKERS = "[IMG_BREAK]", "[IMG_END]"
 
@@ -23,6 +24,7 @@ class Mistral3(Family):
     tensor_names = Pixtral.tensor_names | PixtralProjector.tensor_names
     end_token = "</s>"
     reasoning_markers = "[THINK]", "[/THINK]"
+    call_formats = MISTRAL_CALLS, MISTRAL_CALLS_WITH_IDS
     image_marker = image_token = signature_token = "[IMG]"
     template_names = ("mistral-v7-tekken",)
     own_template = (

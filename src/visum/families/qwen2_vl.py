@@ -14,6 +14,7 @@ from visum.grounding.convention import Convention
 from visum.grounding.qwen import QWEN2_5_VL, QWEN2_VL
 from visum.layers.rope import Rope
 from visum.preprocessing.smart_resize import SmartResize, area_key
+from visum.text.call_formats import HERMES
 from visum.text.qwen_templates import QWEN2_VL_CHAT
 
 
@@ -42,6 +43,7 @@ class Qwen2Vl(Family):
     image_marker, image_token = "<|vision_start|><|image_pad|><|vision_end|>", "<|image_pad|>"
     template_names = ("chatml",)
     own_template = QWEN2_VL_CHAT
+    call_formats = (HERMES,)  # in fine-tunes: the published templates have no tools
     unrecorded = ("the tower's rope base is 10000, and the merger's GELU is the exact kind",)
     tower_class: ClassVar[type[Qwen2Vit]] = Qwen2Vit
     grounding: ClassVar[Convention | None] = QWEN2_VL

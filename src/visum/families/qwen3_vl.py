@@ -10,6 +10,7 @@ from visum.checkpoint.model_files import ModelFiles
 from visum.families.base import Family, Vision
 from visum.grounding.qwen import QWEN3_VL
 from visum.preprocessing.smart_resize import SmartResize
+from visum.text.call_formats import HERMES, QWEN_XML
 from visum.text.qwen_templates import QWEN3_VL_CHAT
 
 
@@ -22,6 +23,7 @@ class Qwen3Vl(Family):
     end_token = "<|im_end|>"
     other_end_tokens = ("<|endoftext|>",)
     reasoning_markers = "<think>", "</think>"
+    call_formats = HERMES, QWEN_XML
     image_marker, image_token = "<|vision_start|><|image_pad|><|vision_end|>", "<|image_pad|>"
     template_names = ("chatml",)
     own_template = QWEN3_VL_CHAT

@@ -12,6 +12,7 @@ from itertools import groupby
 from visum.errors import RequestError
 
 GUARD = "\ufdd0\ufdd1"
+SPELT_GUARD = ascii(GUARD)[1:-1]
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SHORT_TEXT = 4096  # characters
 

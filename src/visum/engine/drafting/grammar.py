@@ -1,11 +1,16 @@
 """Drafts from a schema or a grammar: the tokens that it forces, and the model's own punctuation between them."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from visum.engine.constraints import Constraint
 from visum.engine.drafting.drafter import Drafter, Guess, Kind
 from visum.engine.reasoner import Reasoner
 from visum.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+    from visum.engine.constraints import Constraint
 
 _FORCED, _HABIT = Kind(0.95), Kind(0.7)
 _JSON_HABITS = {b'"': '":', b'":': ' "', b'",': ' "', b",": ' "'}
@@ -16,15 +21,19 @@ class GrammarDrafter(Drafter):
     """It runs ahead on a matcher of its own, so that nothing it does can touch the answer's."""
 
     name = "grammar"
+    _matcher: "LLMatcher"
 
-    def __init__(self, tokenizer: Tokenizer, constraint: Constraint, reasoner: Reasoner) -> None:
-        self._tokenizer, self._constraint, self._reasoner = tokenizer, constraint, reasoner
-        self._matcher = constraint.copy_matcher()
-        self._followed = 0
+    def __init__(self, tokenizer: Tokenizer, reasoner: Reasoner) -> None:
+        self._tokenizer, self._reasoner = tokenizer, reasoner
+        self._constraint: Constraint | None = None
+        self._take_up_constraint()
         # What was written where the grammar left a choice, by the bytes that had to come or else by the last token.
         self._habits = {cue: token for cue, text in _JSON_HABITS.items() for token in self._whole(text)}
 
     def follow(self, tokens: Sequence[int]) -> None:
+        self._take_up_constraint()
+        if self._constraint is None:
+            return
         taken = self._constraint.tokens  # without those of the reasoning
         for index in range(self._followed, len(taken)):
             if _is_punctuation(self._tokenizer.token_bytes(taken[index])) and (cue := self._cue(taken[index - 1])):
@@ -33,6 +42,8 @@ class GrammarDrafter(Drafter):
         self._followed = len(taken)
 
     def propose(self) -> list[Guess]:
+        if self._constraint is None:
+            return []
         matcher, taken = self._matcher, self._constraint.tokens
         guesses: list[Guess] = []
         while len(guesses) < _LONGEST and not (self._reasoner.is_waiting or matcher.is_stopped()):
@@ -45,6 +56,12 @@ class GrammarDrafter(Drafter):
         if guesses:
             matcher.rollback(len(guesses))  # where a grammar cannot, the matcher stops, and so do its drafts
         return guesses
+
+    def _take_up_constraint(self) -> None:
+        """A tool call brings its own, in mid-answer."""
+        if (constraint := self._reasoner.constraint) and constraint is not self._constraint:
+            self._constraint, self._matcher = constraint, constraint.copy_matcher()
+            self._followed = len(constraint.tokens)
 
     def _cue(self, last: int) -> bytes:
         cue = self._matcher.compute_ff_bytes() or self._tokenizer.token_bytes(last)

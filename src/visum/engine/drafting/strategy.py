@@ -25,10 +25,10 @@ def open_drafters(family: Family, options: Options, mode: str, prompt_ids: list[
         from visum.engine.drafting.text import TextDrafter
 
         drafters.append(TextDrafter(family.tokenizer, source) if isinstance(source, str) else source.drafter(family))
-    if writer.constraint:
+    if writer.reasoner.constraint or writer.caller:
         from visum.engine.drafting.grammar import GrammarDrafter
 
-        drafters.append(GrammarDrafter(family.tokenizer, writer.constraint, writer.reasoner))
+        drafters.append(GrammarDrafter(family.tokenizer, writer.reasoner))
     return [*drafters, RepeatDrafter(token for token in prompt_ids if token != family.placeholder)]
 
 

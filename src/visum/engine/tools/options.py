@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 MOST_TOOLS = 512
 LONGEST_JSON = 1_000_000  # characters and values together, of all the tools or of one call's arguments
 DEEPEST_JSON = 64
-_NAME = re.compile(r"[\w.:/-]{1,128}")  # OpenAI's, Anthropic's and MCP's names, and none that a format must escape
+NAME = re.compile(r"[\w.:/-]{1,128}")  # OpenAI's, Anthropic's and MCP's names, and none that a format must escape
 _MODES = ("auto", "none", "required")
 
 
@@ -53,7 +53,7 @@ def _check_tool(tool: Any, place: str) -> dict[str, Any]:
     if "function" not in tool:
         tool = {"function": {key: value for key, value in tool.items() if key != "type"}}
     function = tool["function"]
-    if not (isinstance(function, dict) and isinstance(name := function.get("name"), str) and _NAME.fullmatch(name)):
+    if not (isinstance(function, dict) and isinstance(name := function.get("name"), str) and NAME.fullmatch(name)):
         raise RequestError(f"{place} needs a name of 1 to 128 letters, digits and the signs _ - . : and /.")
     function = {key: value for key, value in function.items() if value is not None}
     if not isinstance(function.get("description", ""), str):
