@@ -55,7 +55,7 @@ def execute(arguments: argparse.Namespace) -> None:
         raise visum.Error('the server needs the serve extra. In visum\'s folder, run: pip install ".[serve]"')
     from visum.engine.options import check_number
     from visum.server.guard import is_loopback
-    from visum.server.log import start_logging
+    from visum.server.log import logging_to_stderr
     from visum.server.offers import default_budget
     from visum.server.residency import FOR_EVER
     from visum.server.running import Server
@@ -95,7 +95,6 @@ def execute(arguments: argparse.Namespace) -> None:
         return model
 
     def ready() -> None:
-        start_logging(quiet=arguments.quiet)
         listing = server.service.listing()
         note(f"serving {', '.join(listed.name for listed in listing)} at {server.url}")
         if budget and not arguments.quiet:
@@ -103,10 +102,11 @@ def execute(arguments: argparse.Namespace) -> None:
             note(f"models load at their first use, and share {budget >> 20:,} MiB: {sizes}")
 
     try:
-        if alone:
-            server.serve_model(load, ready)
-        else:
-            server.serve_models(lambda: _offers(arguments, settings, cache_mb), ready)
+        with logging_to_stderr(quiet=arguments.quiet):
+            if alone:
+                server.serve_model(load, ready)
+            else:
+                server.serve_models(lambda: _offers(arguments, settings, cache_mb), ready)
     except KeyboardInterrupt:
         if server.service.has_threads:
             os._exit(INTERRUPTED)

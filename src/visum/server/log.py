@@ -4,6 +4,8 @@ import logging
 import time
 import traceback
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Any
 
@@ -18,13 +20,20 @@ _LONGEST_MESSAGE = 2000
 _log = logging.getLogger("visum.server")
 
 
-def start_logging(*, quiet: bool) -> None:
-    """On standard error, for the libraries and Python's warnings too."""
+@contextmanager
+def logging_to_stderr(*, quiet: bool) -> Iterator[None]:
+    """The libraries' logs and Python's warnings go the same way."""
     handler = logging.StreamHandler()
     handler.setFormatter(Formatter())
-    logging.basicConfig(handlers=[handler], force=True)
+    logging.root.addHandler(handler)
     _log.setLevel(logging.WARNING if quiet else logging.INFO)
-    warnings.showwarning = lambda message, *_, **__: _log.warning("%s", message)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _log.warning("%s", message)
+            yield
+    finally:
+        logging.root.removeHandler(handler)
+        _log.setLevel(logging.NOTSET)
 
 
 class Formatter(logging.Formatter):

@@ -16,9 +16,11 @@ from visum.api.sources import open_model
 from visum.backends import Backends
 from visum.backends.memory_limits import memory_limits
 from visum.backends.numpy import NumpyBackend
+from visum.checkpoint.catalogue import long_name
 from visum.checkpoint.folder import Checkpoint
 from visum.checkpoint.ollama import OllamaPair
 from visum.checkpoint.pairing import GgufPair
+from visum.checkpoint.sources import hub_model
 from visum.engine.options import Options
 from visum.errors import Error, ModelError, RequestError
 from visum.server.settings import Settings
@@ -45,6 +47,7 @@ class Offer:
     memory_bytes: int  # that it takes of the budget
     defaults: Options
     load: Callable[[], Model]  # from files that are on this machine
+    hub_name: str | None = None  # it answers to this too
 
 
 def name_key(name: str) -> str:
@@ -124,7 +127,8 @@ class Offering:
             cache_mb = min(cache_mb, int(_SHARE_FOR_CACHES * budget) >> 20)
             size = min(size + (cache_mb << 20), budget)  # one that takes it all runs alone
         load = partial(load_on, self.backends, **arguments, context=context, cache_mb=cache_mb)
-        return Offer(name, replace(profile, context=context), size, defaults, load), unsuited
+        hub_name = long_name(wanted.model) if not wanted.name and hub_model(wanted.model) else None
+        return Offer(name, replace(profile, context=context), size, defaults, load, hub_name), unsuited
 
     def _fetch(self, wanted: Wanted) -> dict[str, Any]:
         """Download what is missing. The arguments that it gives for `load_on` name only files."""

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
+from visum.checkpoint.catalogue import long_name
 from visum.server.errors import Refusal, stopping
 from visum.server.fields import OtherFields
 from visum.server.job import Job, Work
@@ -106,8 +107,9 @@ class Service:
         residents = self._residency.residents
         if self._alone or not name:
             return residents[0]
-        key = name_key(name)
-        if found := next((resident for resident in residents if name_key(resident.offer.name) == key), None):
+        known = {name_key(r.offer.hub_name): r for r in residents if r.offer.hub_name}
+        known |= {name_key(r.offer.name): r for r in residents}
+        if found := known.get(key := name_key(name)) or known.get(name_key(long_name(key))):
             return found
         names = ", ".join(resident.offer.name for resident in residents)
         raise Refusal(404, f"there is no model {name[:100]!r}. This server has {names}.", "model")
