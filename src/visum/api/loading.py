@@ -124,7 +124,7 @@ def load_on(
     context = context or preset.context
     if context and context > family.decoder.context:
         warnings.warn(
-            f"{model} was trained on {family.decoder.context} positions, and answers may decay past them.", stacklevel=2
+            f"{model} was trained on {family.decoder.context} positions, and answers may decay past them.", stacklevel=3
         )
     template = None if chat_template is None else choose_template(family, chat_template)
     if mix:
@@ -136,7 +136,7 @@ def load_on(
     memory.check(family, recording)
     warn_of_unknown_keys(family)
     if family.licence:
-        warnings.warn(family.licence[1], stacklevel=2)
+        warnings.warn(family.licence[1], stacklevel=3)
     stamp = repr((stamp_of(source.weight_paths()), [adapter.identity() for adapter in adapters], mix))
     for program in recording.stages.values():
         program.weights_stamp = stamp

@@ -41,10 +41,10 @@ def preset_of(source: Checkpoint | GgufPair, name: object, own_template: bool) -
         warnings.warn(
             f"{name}: its TEMPLATE is in Go's template language, which visum does not run. The GGUF file's chat "
             "template, or else the family's, takes its place. --chat-template gives another.",
-            stacklevel=3,
+            stacklevel=4,
         )
     if unapplied := ", ".join(source.preset.unapplied):
-        warnings.warn(f"{name}: visum does not apply its {unapplied}, so answers may not be Ollama's.", stacklevel=3)
+        warnings.warn(f"{name}: visum does not apply its {unapplied}, so answers may not be Ollama's.", stacklevel=4)
     return source.preset
 
 
@@ -52,5 +52,5 @@ def warn_of_unknown_keys(family: Family) -> None:
     if family.unknown_keys:
         names = ", ".join(name[:80] for name in family.unknown_keys[:20])
         warnings.warn(
-            f"{family.origin}: visum does not know, and so does not apply, the settings {names}.", stacklevel=3
+            f"{family.origin}: visum does not know, and so does not apply, the settings {names}.", stacklevel=4
         )

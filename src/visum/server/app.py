@@ -120,6 +120,7 @@ def _add_status(app: FastAPI, service: Service) -> None:
             "reasons": profile.reasons,
             "calls_tools": profile.calls_tools,
             "loaded": listed.loaded,
+            "memory_bytes": listed.memory_bytes,
             "default_task": "detect" if profile.mainly_locates else "chat",
             "total_slots": settings.parallel,
             "default_generation_settings": {"n_ctx": profile.context},

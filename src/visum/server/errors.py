@@ -54,6 +54,7 @@ class _RefusalResponse(JSONResponse):
         self._refusal = refusal
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope.setdefault("state", {})["refusal"] = self._refusal  # for the log
         if scope["path"].startswith("/api/") or is_anthropic(scope):
             self.body = self.render(self._refusal.anthropic_body if is_anthropic(scope) else self._refusal.ollama_body)
             self.headers["content-length"] = str(len(self.body))

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
+from functools import lru_cache, partial
 from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -17,6 +18,7 @@ from visum.server.tickets import Ticket
 LEFT = 499  # nginx's status for a client that went away before any reply
 _LONGEST_VALUE = 200
 _LONGEST_MESSAGE = 2000
+_REMEMBERED_WARNINGS = 256
 _log = logging.getLogger("visum.server")
 
 
@@ -25,11 +27,12 @@ def logging_to_stderr(*, quiet: bool) -> Iterator[None]:
     """The libraries' logs and Python's warnings go the same way."""
     handler = logging.StreamHandler()
     handler.setFormatter(Formatter())
+    warn = lru_cache(_REMEMBERED_WARNINGS)(partial(_log.warning, "%s"))  # or each load would repeat its model's
     logging.root.addHandler(handler)
     _log.setLevel(logging.WARNING if quiet else logging.INFO)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _log.warning("%s", message)
+            warnings.showwarning = lambda message, *_, **__: warn(str(message))
             yield
     finally:
         logging.root.removeHandler(handler)
