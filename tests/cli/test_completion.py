@@ -7,7 +7,14 @@ import pytest
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 @pytest.mark.parametrize(
     ("typed", "offered"),
-    [("ch", "chat"), ("run --prec", "--precision"), ("run --precision e", "exact"), ("run --image a", "a.png")],
+    [
+        ("ch", "chat"),
+        ("run --prec", "--precision"),
+        ("run --precision e", "exact"),
+        ("run --image a", "a.png"),
+        ("run -m granite", "granite-docling"),
+        ("pull a", "a.png"),
+    ],
 )
 def test_bash_completes(command, typed, offered):
     press_tab = f"""

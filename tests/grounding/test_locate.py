@@ -1,11 +1,13 @@
 """`model.locate` and `visum locate`, with scripted answers."""
 
+import io
 import json
 import os
 
 import numpy as np
 import pytest
 import tiny
+from documents.scripted import save_pdf
 from PIL import ExifTags, Image
 
 import visum
@@ -146,3 +148,39 @@ def test_another_family_is_refused(locate):
     status, out, (line,) = locate("cat", model=tiny.checkpoint("smolvlm"))
     assert (status, out) == (1, "")
     assert "SmolVLM model and gives no boxes" in line
+
+
+@pytest.fixture
+def pdf(tmp_path):
+    """Three pages: 201, 202 and 203 points wide, and 250 high."""
+    save_pdf(tmp_path / "three.pdf", ["one"], ["two"], ["three"])
+    return tmp_path / "three.pdf"
+
+
+def test_a_page_of_a_document(model, pdf, tmp_path):
+    findings = model.locate(pdf, "cat", page=2, dpi=72, max_tokens=3)
+    (pixels,) = visum.read_pages(pdf, pages="2", dpi=72)
+    assert findings.answer.logprobs == model.locate(pixels, "cat", max_tokens=3).answer.logprobs
+    assert (findings.size, Image.open(io.BytesIO(findings._repr_png_())).size) == ((202, 250), (404, 500))
+    Image.new("RGB", (30, 30)).save(tmp_path / "two.tif", save_all=True, append_images=[Image.fromarray(UPRIGHT)])
+    assert model.locate(tmp_path / "two.tif", "cat", page=2, max_tokens=0).size == (300, 100)
+    for image, page, cause in (pdf, None, "has 3 pages"), (pdf, 4, "no page 4"), (UPRIGHT, 2, "no page 2"):
+        with pytest.raises(visum.RequestError, match=cause):
+            model.locate(image, "cat", page=page)
+
+
+def test_the_command_on_pages(script, pdf, tmp_path, capsys):
+    words = ["locate", "-m", tiny.checkpoint("locate-anything"), "--decode", "slow", "--image", pdf, "--dpi", 72, "cat"]
+    point = [[spelling] for spelling in ("<box>", "<1000>", "<500>", "</box>", "<|im_end|>")]
+    script(*point * 3)
+    outputs = ["--json", "--coco", tmp_path / "coco.json", "--annotate", tmp_path / "out.png"]
+    assert main(list(map(str, [*words, "--pages", "2-", *outputs]))) == 0
+    assert json.loads(capsys.readouterr().out) == {
+        "objects": [{"label": "", "point": [202, 125], "page": 2}, {"label": "", "point": [203, 125], "page": 3}],
+        "pages": [{"page": 2, "width": 202, "height": 250}, {"page": 3, "width": 203, "height": 250}],
+    }
+    images = json.loads((tmp_path / "coco.json").read_text())["images"]
+    assert [image["file_name"] for image in images] == [f"{pdf}#page=2", f"{pdf}#page=3"]
+    assert sorted(path.name for path in tmp_path.glob("out*")) == ["out-2.png", "out-3.png"]
+    assert main(list(map(str, [*words, "--pages", "1"]))) == 0
+    assert capsys.readouterr().out.splitlines()[1].split() == ["1", "point", "201", "125"]
