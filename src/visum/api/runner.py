@@ -41,10 +41,14 @@ class Runner:
                 running -= 1
                 yield finished.get().result()
         finally:
-            self._stopped = True
-            for stream in self._streams.copy():
-                stream.close()
+            self.stop()
             pool.shutdown(wait=False, cancel_futures=True)
+
+    def stop(self) -> None:
+        """From any thread: the answers that are running end, and no other starts."""
+        self._stopped = True
+        for stream in self._streams.copy():
+            stream.close()
 
     def answer(self, start: Callable[[], Stream]) -> Answer:
         """`start` reads the pictures and asks the model. The answer is stopped if the job is."""

@@ -50,7 +50,7 @@ def review_page(page: Page, picture: Image.Image | None, index: int) -> str:
     parts += [_block(block, picture) for block in page.blocks]
     if page.blocks:
         parts.append(f"<details><summary>Markdown</summary><pre>{escape(page.markdown)}</pre></details>")
-    left = f'<img class="page" src="{_data_url(picture)}" alt="Page {page.number}">' if picture else "<div></div>"
+    left = f'<img class="page" src="{data_url(picture)}" alt="Page {page.number}">' if picture else "<div></div>"
     right = "\n".join(parts) or "<p>This page is blank.</p>"
     return (
         f'<header id="page-{index}">{escape(page.file)}, page {page.number}</header>\n'
@@ -63,7 +63,7 @@ def _block(block: Block, picture: Image.Image | None) -> str:
     if picture and block.box:
         box = f'<span class="box" style="{_place(block.box, picture.width)}"></span>'
         if block.kind == "picture":
-            content = f'<img src="{_data_url(cut_out(picture, block.box))}" alt="Figure">'
+            content = f'<img src="{data_url(cut_out(picture, block.box))}" alt="Figure">'
     style = "furniture" if block.kind in FURNITURE else escape(block.kind)
     return f'<div class="block {style}" title="{escape(block.kind)}">{box}{content}</div>'
 
@@ -78,7 +78,7 @@ def _place(box: Box, page_width: int) -> str:
     return f"left: {left:.2f}cqw; top: {top:.2f}cqw; width: {right - left:.2f}cqw; height: {bottom - top:.2f}cqw"
 
 
-def _data_url(picture: Image.Image) -> str:
+def data_url(picture: Image.Image) -> str:
     small, data = picture.copy(), io.BytesIO()
     small.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     small.save(data, "JPEG", quality=_QUALITY)

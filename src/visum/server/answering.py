@@ -24,6 +24,8 @@ from visum.server.service import Service
 from visum.server.tickets import Ticket
 from visum.server.trial import try_constraint
 
+STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
 Describe = Callable[[int, Piece | Answer], bytes]
 
 
@@ -69,8 +71,7 @@ async def answer(service: Service, question: Question, ticket: Ticket, reply_as:
     job = await _submit(service, served, question, ticket, describe if question.continues else _unspaced(describe))
     if not question.stream:
         return Response(await job.read_all(), media_type="application/json")
-    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return StreamingResponse(_streamed(opening, reply, job), media_type=reply.stream_type, headers=headers)
+    return StreamingResponse(_streamed(opening, reply, job), media_type=reply.stream_type, headers=STREAM_HEADERS)
 
 
 async def count_tokens(service: Service, question: Question, ticket: Ticket) -> int:
@@ -128,19 +129,25 @@ def _unspaced(describe: Describe) -> Describe:
     return described
 
 
+async def next_output(job: Job) -> bytes | None:
+    """As `Job.read`, but empty after a silence for which a client or a proxy might give up."""
+    try:
+        async with asyncio.timeout(limits.KEEP_ALIVE_SECONDS):
+            return await job.read()
+    except TimeoutError:
+        return b""
+
+
 async def _streamed(opening: bytes, reply: Reply, job: Job) -> AsyncIterator[bytes]:
     yield opening
     while True:
         try:
-            async with asyncio.timeout(limits.KEEP_ALIVE_SECONDS):
-                output = await job.read()
-        except TimeoutError:
-            output = reply.keep_alive()
+            output = await next_output(job)
         except Refusal as refusal:
             yield reply.failure(refusal)
             return
         if output is None:
             yield reply.closing
             return
-        yield output
+        yield output or reply.keep_alive()
         await asyncio.sleep(0)  # a backlog of events must not keep the loop from noticing a disconnect

@@ -1,7 +1,6 @@
 """The routes."""
 
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
@@ -10,11 +9,10 @@ from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.responses import FileResponse, PlainTextResponse
-from starlette.staticfiles import StaticFiles
+from starlette.responses import PlainTextResponse
 
 import visum
-from visum.server import replies
+from visum.server import page, read, replies
 from visum.server import settings as limits
 from visum.server.errors import as_refusal
 from visum.server.guard import Guard
@@ -31,7 +29,6 @@ from visum.server.protocols import (
 from visum.server.requests import LocateRequest
 from visum.server.service import Service
 
-_STATIC = Path(__file__).parent / "static"
 _ERRORS = replies.errors_of(replies.ErrorReply)
 _PROTOCOLS = chat_completions, responses, completions, anthropic, ollama, ollama_models, model_list
 
@@ -73,13 +70,8 @@ def create_app(service: Service) -> FastAPI:
         protocol.add_routes(app, service)
     _add_generation(app, service)
     _add_status(app, service)
-    app.mount("/static", StaticFiles(directory=_STATIC))
-
-    @app.head("/", include_in_schema=False)  # how Ollama's clients see that a server is up
-    @app.get("/", include_in_schema=False)
-    async def page() -> Response:
-        return FileResponse(_STATIC / "index.html", headers={"Cache-Control": "no-cache"})
-
+    read.add_routes(app, service)
+    page.add_routes(app, service)
     return app
 
 

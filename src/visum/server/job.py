@@ -24,16 +24,27 @@ class Work:
     choices: int = 1
 
 
+@dataclass(frozen=True)
+class Errand:
+    """Work that asks the model by itself, in one slot."""
+
+    run: Callable[[], bytes]
+    abandon: Callable[[], None]  # from another thread: makes `run` end as soon as it can
+
+
 class Job:
     """While it waits it has no thread, and its pictures are still files. It never waits for its client to read."""
 
-    def __init__(self, work: Work, ticket: Ticket, slots: Slots, threads: Threads, metrics: Metrics) -> None:
+    def __init__(self, work: Work | Errand, ticket: Ticket, slots: Slots, threads: Threads, metrics: Metrics) -> None:
         self._work, self._ticket, self._metrics = work, ticket, metrics
         self._loop = asyncio.get_running_loop()
         self._output: asyncio.Queue[bytes | Refusal | None] = asyncio.Queue()
         self._streams: Sequence[Stream] = ()
         self._closed = False
         self._queued_at = time.perf_counter()
+        ticket.jobs += 1
+        if ticket.stage == "sending":
+            ticket.stage = "waiting"
         self._task = asyncio.create_task(self._run(ticket, slots, threads))
 
     async def read(self) -> bytes | None:
@@ -60,31 +71,36 @@ class Job:
             stream.close()
 
     async def _run(self, ticket: Ticket, slots: Slots, threads: Threads) -> None:
-        width = await slots.take(self._work.choices)
+        width = await slots.take(self._work.choices if isinstance(self._work, Work) else 1)
         try:
             ended = await threads.start(lambda: self._answer(width))
-            ticket.stage, ticket.record.began = "running", time.perf_counter()
+            ticket.stage, ticket.record.began = "running", ticket.record.began or time.perf_counter()
             with self._metrics.running.track_inprogress():
                 await ended.wait()
         except Exception as error:
             self._output.put_nowait(as_refusal(error))
         finally:
             slots.give_back(width)
-            ticket.stage = "sending"
+            ticket.jobs -= 1
+            if not ticket.jobs:
+                ticket.stage = "sending"
         self._output.put_nowait(None)
 
     def _answer(self, width: int) -> None:
         """The choices run `width` at a time."""
         try:
-            for first in range(0, self._work.choices, width):
+            if isinstance(work := self._work, Errand):
+                self._post(work.run())
+                return
+            for first in range(0, work.choices, width):
                 if not self._closed:
-                    self._relay(range(self._work.choices)[first : first + width])
+                    self._relay(work, range(work.choices)[first : first + width])
         except Exception as error:
             if not self._closed:
                 self._post(as_refusal(error))
 
-    def _relay(self, choices: range) -> None:
-        self._streams = self._work.open(choices)
+    def _relay(self, work: Work, choices: range) -> None:
+        self._streams = work.open(choices)
         try:
             if 0 in choices:
                 self._post(b"")
@@ -96,7 +112,7 @@ class Job:
                     self._count(event)
                     if isinstance(event, Answer):
                         del unfinished[index]
-                if output := b"".join(self._work.describe(*event) for event in events):
+                if output := b"".join(work.describe(*event) for event in events):
                     self._post(output)
         finally:
             for stream in self._streams:

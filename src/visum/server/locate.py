@@ -9,6 +9,7 @@ from visum.api.stream import Stream
 from visum.engine.results import Answer, Piece
 from visum.grounding.query import check_query
 from visum.media.images import ImageSource
+from visum.media.pages import PageRanges
 from visum.server import replies
 from visum.server.errors import Refusal, blaming
 from visum.server.job import Work
@@ -31,6 +32,8 @@ async def locate(service: Service, request: LocateRequest, ticket: Ticket) -> Re
         search = plan_search(served.model, query, options)
     attachments = Attachments()
     image = attachments.add_image(request.image, "image")
+    if request.page:
+        image.paged, image.pages = True, PageRanges(((request.page, request.page),))
     await attachments.gather(service.settings, ticket)
     width = height = 0
 

@@ -7,7 +7,7 @@ import math
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -80,7 +80,9 @@ class Attachments(list[Attachment]):
         deadline = asyncio.get_running_loop().time() + limits.DOWNLOAD_SECONDS
         for attachment in self:
             with blaming(attachment.param):
-                attachment.content = await _content(attachment.url.strip(), attachment.name, settings, ticket, deadline)
+                attachment.content = await content_of(
+                    attachment.url.strip(), attachment.name, settings, ticket, deadline
+                )
                 detect_format(io.BytesIO(attachment.content), attachment.name)
 
     def abandon(self) -> None:
@@ -94,11 +96,11 @@ class Attachments(list[Attachment]):
         self._deadline = time.monotonic() + limits.DECODE_SECONDS
         self._chosen, pixels = self._measure()
         measured = time.monotonic()
-        with _BUDGET.reserved(pixels, self._check_wanted):
+        with self.room_for(pixels):
             self._deadline += time.monotonic() - measured  # the wait is not this request's fault
             try:
                 for attachment, pages in self._chosen.items():
-                    with self._open(attachment) as document:
+                    with self.opened(attachment) as document:
                         for page in self._in_time(pages, attachment):
                             attachment.pixels.append(document.render(page, attachment.dpi))
                 self._check_wanted()
@@ -107,11 +109,14 @@ class Attachments(list[Attachment]):
                 for attachment in self:
                     attachment.pixels = []
 
+    def room_for(self, pixels: int) -> AbstractContextManager[None]:
+        return _BUDGET.reserved(pixels, self._check_wanted)
+
     def text_layers(self) -> list[TextLayer]:
         """Inside `decoded`: the words of each page of the files, for as long as the time for decoding lasts."""
         layers = []
         for attachment in filter(lambda attachment: attachment.paged, self):
-            with suppress(Refusal), self._open(attachment) as document:
+            with suppress(Refusal), self.opened(attachment) as document:
                 for page in self._in_time(self._chosen[attachment], attachment):
                     layers.append(document.words(page))
         self._check_wanted()
@@ -122,9 +127,10 @@ class Attachments(list[Attachment]):
         chosen: dict[Attachment, list[int]] = {}
         pixels = 0
         for attachment in self:
-            with self._open(attachment) as document:
+            with self.opened(attachment) as document:
                 if document.paged and not attachment.paged:
-                    raise ImageError(f"{attachment.name} is a document with pages. Send it as a chat's `file` part.")
+                    remedy = "Give a `page`" if attachment.param == "image" else "Send it as a chat's `file` part"
+                    raise ImageError(f"{attachment.name} is a document with pages. {remedy}.")
                 room = limits.MOST_PICTURES - sum(map(len, chosen.values()))
                 chosen[attachment] = pages = list(islice(document.select(attachment.pages), room + 1))
                 if len(pages) > room:
@@ -137,7 +143,7 @@ class Attachments(list[Attachment]):
         return chosen, pixels
 
     @contextmanager
-    def _open(self, attachment: Attachment) -> Iterator[Document]:
+    def opened(self, attachment: Attachment) -> Iterator[Document]:
         self._check_wanted()
         try:
             with blaming(attachment.param), Document(attachment.content, attachment.name) as self._reading:
@@ -163,7 +169,7 @@ def _too_many(attachment: Attachment) -> Refusal:
     return Refusal(400, f"{attachment.name} takes the request past {limit}. Send fewer.", attachment.param)
 
 
-async def _content(url: str, name: str, settings: Settings, ticket: Ticket, deadline: float) -> bytes:
+async def content_of(url: str, name: str, settings: Settings, ticket: Ticket, deadline: float) -> bytes:
     start = url[:8].lower()
     if start.startswith(("http://", "https://")):
         if not settings.media_urls:

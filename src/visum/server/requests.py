@@ -67,5 +67,6 @@ class Generation(Strict):
 
 class LocateRequest(Generation):
     image: str = Field(description="Given like an image part's url")
+    page: int | None = Field(None, ge=1, description="Of a PDF or a TIFF. A picture has one")
     phrases: list[str] = Field([], fail_fast=True)
     task: Literal["detect", "one", "all", "text", "ocr", "gui", "point"] = "detect"

@@ -7,10 +7,9 @@ import math
 import time
 import traceback
 from collections.abc import Callable, Coroutine, Iterable, Sequence
-from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from visum.api.model import Model
 from visum.errors import Error
@@ -21,8 +20,6 @@ from visum.server.slots import Threads
 
 FOR_EVER = 1e9  # seconds
 _log = logging.getLogger("visum.server")
-
-Result = TypeVar("Result")
 
 
 @dataclass(eq=False)
@@ -158,7 +155,7 @@ class Residency:
     async def _load(self, resident: Resident) -> None:
         name, started = resident.offer.name, time.perf_counter()
         try:
-            resident.model = await self._on_thread(resident.offer.load)
+            resident.model = await self.threads.run(resident.offer.load)
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # they hold what had been loaded
             resident.state, known = "out", isinstance(error, Error)
@@ -179,7 +176,7 @@ class Residency:
     def _unload(self, resident: Resident, reason: str) -> None:
         async def leave(model: Model) -> None:
             try:
-                await self._on_thread(model.close)
+                await self.threads.run(model.close)
                 _log.info("unloaded %s %s", resident.offer.name, reason)
             finally:
                 resident.state = "out"
@@ -196,19 +193,6 @@ class Residency:
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))  # the loop keeps only a weak reference
         task.add_done_callback(self._tasks.discard)
-
-    async def _on_thread(self, work: Callable[[], Result]) -> Result:
-        """Not `asyncio.to_thread`, whose threads the server would wait for when it stops."""
-        outcome: Future[Result] = Future()
-
-        def run() -> None:
-            try:
-                outcome.set_result(work())
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        await (await self.threads.start(run)).wait()
-        return outcome.result()
 
 
 def _size(residents: Iterable[Resident]) -> int:

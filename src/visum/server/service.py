@@ -8,7 +8,7 @@ from functools import partial
 from visum.checkpoint.catalogue import long_name
 from visum.server.errors import Refusal, stopping
 from visum.server.fields import OtherFields
-from visum.server.job import Job, Work
+from visum.server.job import Errand, Job, Work
 from visum.server.metrics import Metrics
 from visum.server.offers import Offer, name_key
 from visum.server.residency import Residency, Resident
@@ -84,7 +84,7 @@ class Service:
         if not self._alone:
             self._residency.dismiss(resident)
 
-    def submit(self, ticket: Ticket, work: Work) -> Job:
+    def submit(self, ticket: Ticket, work: Work | Errand) -> Job:
         """Queue a job that ends with the ticket at the latest."""
         if self._stopped:
             raise stopping()

@@ -4,7 +4,11 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
+from typing import TypeVar
+
+Result = TypeVar("Result")
 
 
 class Slots:
@@ -60,6 +64,19 @@ class Threads:
             self._room.release()
             raise
         return ended
+
+    async def run(self, work: Callable[[], Result]) -> Result:
+        """Not `asyncio.to_thread`, whose threads the server would wait for when it stops."""
+        outcome: Future[Result] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        await (await self.start(run)).wait()
+        return outcome.result()
 
     def join(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

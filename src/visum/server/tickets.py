@@ -46,6 +46,7 @@ class Ticket(ExitStack):
         super().__init__()
         self.stage: Stage = "receiving"
         self.streaming = False  # its reply has begun, so a client is waiting for each piece
+        self.jobs = 0  # that have not ended
         self.record = Record()
         self._sent = self._held = 0
         self._everyone = everyone
