@@ -5,16 +5,22 @@ import threading
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from itertools import islice
-from typing import TypeVar
-
-from visum.api.stream import Stream
-from visum.engine.results import Answer
+from typing import Protocol, TypeVar
 
 PARALLEL = 8  # as `visum.load` has it
 READERS = 2  # pictures in memory at full size, and items kept ready for a free slot
 
 Source = TypeVar("Source")
 Result = TypeVar("Result")
+Outcome = TypeVar("Outcome", covariant=True)
+
+
+class Pending(Protocol[Outcome]):
+    """An answer or a choice that the model has been asked for."""
+
+    def result(self) -> Outcome: ...
+
+    def close(self) -> None: ...
 
 
 class Runner:
@@ -23,7 +29,7 @@ class Runner:
     def __init__(self, parallel: int = PARALLEL) -> None:
         self._threads = parallel + READERS
         self.reading = threading.Semaphore(READERS)
-        self._streams: set[Stream] = set()
+        self._streams: set[Pending[object]] = set()
         self._stopped = False
 
     def map(self, work: Callable[[Source], Result], sources: Iterable[Source]) -> Generator[Result, None, None]:
@@ -50,7 +56,7 @@ class Runner:
         for stream in self._streams.copy():
             stream.close()
 
-    def answer(self, start: Callable[[], Stream]) -> Answer:
+    def answer(self, start: Callable[[], Pending[Result]]) -> Result:
         """`start` reads the pictures and asks the model. The answer is stopped if the job is."""
         with self.reading:
             if self._stopped:
