@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from visum.engine.options import Options
     from visum.engine.results import Answer, Choice, Piece, Token, ToolCall
     from visum.media.pages import read_pages
+    from visum.media.video import Video
 
 __version__ = "0.1.0"
 __all__ = [
@@ -43,6 +44,7 @@ __all__ = [
     "Stream",
     "Token",
     "ToolCall",
+    "Video",
     "load",
     "read_pages",
 ]
@@ -65,6 +67,7 @@ _HOMES = {
     "Stream": "api.stream",
     "Token": "engine.results",
     "ToolCall": "engine.results",
+    "Video": "media.video",
     "load": "api.loading",
     "read_pages": "media.pages",
 }

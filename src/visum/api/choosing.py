@@ -8,12 +8,11 @@ from visum.api.handle import Handle, Progress
 from visum.engine.caches import Caches
 from visum.engine.engine_thread import EngineThread
 from visum.engine.labels import Labels, check_labels
-from visum.engine.messages import Prompt
+from visum.engine.messages import Media, Prompt
 from visum.engine.options import SPEED_OPTIONS, Options, check_options
 from visum.engine.results import Choice
 from visum.engine.scoring import Scoring
 from visum.errors import ContextError, RequestError
-from visum.media.images import ImageSource
 
 if TYPE_CHECKING:
     from visum.api.model import Model
@@ -53,7 +52,7 @@ def check_choosing_options(given: Mapping[str, Any]) -> Options:
 def start_choosing(
     model: "Model",
     prompt: Prompt,
-    images: Sequence[ImageSource] = (),
+    images: Sequence[Media] = (),
     *,
     choices: Iterable[str],
     system: str | None = None,

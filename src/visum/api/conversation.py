@@ -9,11 +9,22 @@ from typing import TYPE_CHECKING, Unpack
 from visum.api.handle import Progress
 from visum.api.stream import Stream
 from visum.engine.caches import Caches
-from visum.engine.messages import Images, Message, Prompt, as_list, as_messages, check_content, fill_places
+from visum.engine.messages import (
+    Images,
+    Media,
+    Message,
+    Prompt,
+    Videos,
+    as_media,
+    as_messages,
+    check_content,
+    fill_places,
+)
 from visum.engine.options import Options
 from visum.engine.results import Answer, ToolCall
 from visum.errors import RequestError
-from visum.media.images import ImageSource, read_image
+from visum.media.images import read_image
+from visum.media.video import Video, open_video
 
 if TYPE_CHECKING:
     from visum.api.async_stream import AsyncStream
@@ -40,20 +51,22 @@ class Conversation:
         prompt: Prompt,
         images: Images = (),
         *,
+        videos: Videos = (),
         progress: Progress | None = None,
         **options: Unpack[Options],
     ) -> Answer:
-        return self.stream(prompt, images, progress=progress, **options).result()
+        return self.stream(prompt, images, videos=videos, progress=progress, **options).result()
 
     def stream(
         self,
         prompt: Prompt,
         images: Images = (),
         *,
+        videos: Videos = (),
         progress: Progress | None = None,
         **options: Unpack[Options],
     ) -> Stream:
-        turns = _new_turns(prompt, as_list(images))
+        turns = _new_turns(prompt, as_media(images, videos))
         messages = self.messages  # not the list that a later `clear` begins
 
         def remember(text: str, reasoning: str, tool_calls: Sequence[ToolCall]) -> None:
@@ -66,20 +79,22 @@ class Conversation:
         prompt: Prompt,
         images: Images = (),
         *,
+        videos: Videos = (),
         progress: Progress | None = None,
         **options: Unpack[Options],
     ) -> Answer:
-        return await self.stream_async(prompt, images, progress=progress, **options).result()
+        return await self.stream_async(prompt, images, videos=videos, progress=progress, **options).result()
 
     def stream_async(
         self,
         prompt: Prompt,
         images: Images = (),
         *,
+        videos: Videos = (),
         progress: Progress | None = None,
         **options: Unpack[Options],
     ) -> "AsyncStream":
-        return self._defer(lambda: self.stream(prompt, images, **options), progress)
+        return self._defer(lambda: self.stream(prompt, images, videos=videos, **options), progress)
 
     def clear(self) -> None:
         """Forget every turn. The system message stays."""
@@ -87,7 +102,7 @@ class Conversation:
         self._caches = Caches(math.inf, most_prefixes=1)  # even a stopped turn's state holds all the earlier turns
 
 
-def _new_turns(prompt: Prompt, images: Sequence[ImageSource]) -> list[Message]:
+def _new_turns(prompt: Prompt, images: Sequence[Media]) -> list[Message]:
     """A question, or whole turns such as the results of calls. Pictures that were given apart open the last."""
     turns, images = fill_places(as_messages(prompt), images)
     if turns[-1].role not in ("user", "tool"):
@@ -97,7 +112,9 @@ def _new_turns(prompt: Prompt, images: Sequence[ImageSource]) -> list[Message]:
     return [replace(turn, content=content) for turn, content in zip(turns, contents, strict=True)]
 
 
-def _kept(image: ImageSource) -> ImageSource:
-    """The pixels as they are now: the file or array may change before the next turn."""
+def _kept(image: Media) -> Media:
+    """The pixels as they are now: the file or array may change before the next turn. A video is held open."""
+    if isinstance(image, Video):
+        return open_video(image)[0]
     pixels = read_image(image)
     return pixels if isinstance(image, str | bytes | os.PathLike) else pixels.copy()

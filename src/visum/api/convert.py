@@ -113,6 +113,10 @@ def _vision_entries(family: Family, tensors: Mapping[str, Tensor]) -> dict[str, 
     }
     for part in (family.tower, family.projector, family.preprocessing):
         entries |= part.gguf_entries("clip.vision.")
+    try:
+        entries |= family.video_sampling.gguf_entries("") if family.takes_video else {}
+    except ModelError as error:
+        warnings.warn(f"for video, the converted file will use {family.name}'s usual settings. {error}", stacklevel=3)
     return entries | family.mmproj_metadata()
 
 

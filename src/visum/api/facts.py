@@ -48,6 +48,7 @@ def gather_facts(
         "format": "checkpoint" if checkpoint else "gguf",
         "files": list(map(str, files)),
         "download_bytes": _download_bytes(source),
+        "takes_video": family.takes_video,
         "licence": family.licence[1] if family.licence else None,
         "tower": _settings(family.tower),
         "projector": _settings(family.projector),

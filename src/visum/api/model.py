@@ -12,6 +12,7 @@ from visum.api.conversation import Conversation
 from visum.api.grounding import Findings, Search, gives_no_boxes, with_preview
 from visum.api.handle import Progress
 from visum.api.stream import Stream
+from visum.api.waits import long_waits
 from visum.backends import Backends
 from visum.engine.answering import Answering
 from visum.engine.box_decoding import choose_mode, start_strategy
@@ -19,7 +20,7 @@ from visum.engine.caches import Caches
 from visum.engine.decoder_runner import DecoderRunner
 from visum.engine.encoder_runner import EncoderRunner
 from visum.engine.engine_thread import EngineThread
-from visum.engine.messages import Images, Message, Prompt, as_list, spaces_answers
+from visum.engine.messages import Images, Media, Message, Prompt, Videos, as_media, spaces_answers
 from visum.engine.options import Options, check_options, with_sampling_defaults
 from visum.engine.parsing import as_schema
 from visum.engine.prompt import PreparedPrompt, prepare
@@ -32,7 +33,6 @@ from visum.errors import RequestError
 from visum.families.base import Family
 from visum.grounding.query import Query, check_query
 from visum.media.images import ImageSource
-from visum.ops.span import IMAGE_ROW
 from visum.text.template import ChatTemplate
 
 if TYPE_CHECKING:
@@ -40,9 +40,6 @@ if TYPE_CHECKING:
     from visum.api.layouts import LayoutSource
     from visum.documents.pages import Document, Page
     from visum.media.files import FileSource
-
-_MANY_PATCHES = 16384  # in one view, whose cost grows with their square
-_SHORTEST_WAIT = 2  # seconds, that is worth a warning
 
 
 class Model:
@@ -66,6 +63,7 @@ class Model:
         self.name = name
         self.family = family.name
         self.context = context
+        self.takes_video = family.takes_video
         self.locates = family.grounding is not None
         self.locate_tasks = tuple(family.grounding.prompts) if family.grounding else ()
         self.backend = encoder.stages | decoder.stages
@@ -117,6 +115,7 @@ class Model:
         prompt: Prompt,
         images: Images = (),
         *,
+        videos: Videos = (),
         system: str | None = None,
         raw: bool = False,
         progress: Progress | None = None,
@@ -124,49 +123,56 @@ class Model:
     ) -> Answer:
         """Answer a prompt: a text, a list of texts and pictures, or a list of Messages.
 
-        `images` go before the text. Text is only text, unless `raw`: then no chat template runs, control tokens
-        count, and each `<image>` places a picture.
+        `images`, and then `videos`, go before the text. Text is only text, unless `raw`: then no chat template runs,
+        control tokens count, and each `<image>` places a picture.
         """
-        return self.stream(prompt, images, system=system, raw=raw, progress=progress, **options).result()
+        return self.stream(prompt, images, videos=videos, system=system, raw=raw, progress=progress, **options).result()
 
     def stream(
         self,
         prompt: Prompt,
         images: Images = (),
         *,
+        videos: Videos = (),
         system: str | None = None,
         raw: bool = False,
         progress: Progress | None = None,
         **options: Unpack[Options],
     ) -> Stream:
         """As `ask`, piece by piece. A bad prompt, picture or option raises here, before any work starts."""
-        return self._start(prompt, as_list(images), system, raw, progress, options, self._caches)
+        return self._start(prompt, as_media(images, videos), system, raw, progress, options, self._caches)
 
     async def ask_async(
         self,
         prompt: Prompt,
         images: Images = (),
         *,
+        videos: Videos = (),
         system: str | None = None,
         raw: bool = False,
         progress: Progress | None = None,
         **options: Unpack[Options],
     ) -> Answer:
         """As `ask`, without blocking the event loop. Cancelling it stops the work."""
-        return await self.stream_async(prompt, images, system=system, raw=raw, progress=progress, **options).result()
+        return await self.stream_async(
+            prompt, images, videos=videos, system=system, raw=raw, progress=progress, **options
+        ).result()
 
     def stream_async(
         self,
         prompt: Prompt,
         images: Images = (),
         *,
+        videos: Videos = (),
         system: str | None = None,
         raw: bool = False,
         progress: Progress | None = None,
         **options: Unpack[Options],
     ) -> "AsyncStream":
         """As `stream`, for `async for`. A bad prompt, picture or option raises when it is first read."""
-        return self._defer(lambda: self.stream(prompt, images, system=system, raw=raw, **options), progress)
+        return self._defer(
+            lambda: self.stream(prompt, images, videos=videos, system=system, raw=raw, **options), progress
+        )
 
     def ask_many(
         self,
@@ -195,6 +201,7 @@ class Model:
         images: Images = (),
         *,
         choices: Iterable[str],
+        videos: Videos = (),
         system: str | None = None,
         raw: bool = False,
         progress: Progress | None = None,
@@ -204,7 +211,14 @@ class Model:
         from visum.api.choosing import start_choosing
 
         return start_choosing(
-            self, prompt, as_list(images), choices=choices, system=system, raw=raw, progress=progress, **options
+            self,
+            prompt,
+            as_media(images, videos),
+            choices=choices,
+            system=system,
+            raw=raw,
+            progress=progress,
+            **options,
         ).result()
 
     def chat(self, *, system: str | None = None) -> Conversation:
@@ -283,21 +297,10 @@ class Model:
 
         return AsyncStream(start, progress, self._engine, self._parallel)
 
-    def _warn_of_long_encoding(self, prompt: PreparedPrompt) -> None:
-        for image in dict.fromkeys(run.image for run in prompt.runs):
-            large = [view for view in image.plan.views if self._encoder.patches(view) > _MANY_PATCHES]
-            if image.rows is None and (seconds := sum(map(self._encoder.estimate_seconds, large))) >= _SHORTEST_WAIT:
-                wait = f"{seconds / 60:.0f} minutes" if seconds >= 100 else f"{seconds:.0f} seconds"
-                warnings.warn(
-                    f"a picture takes {image.plan.tokens:,} tokens at {self.family}'s own limit, and encoding it will "
-                    f"take about {wait}. --image-max-tokens 1024 (image_max_tokens) is far quicker, with less detail.",
-                    stacklevel=5,
-                )
-
     def _prepare(
         self,
         prompt: Prompt,
-        images: Sequence[ImageSource],
+        images: Sequence[Media],
         system: str | None,
         raw: bool,
         options: Options,
@@ -323,14 +326,14 @@ class Model:
             host=self._host,
             cache=caches.images,
         )
-        if "image_max_tokens" not in options:
-            self._warn_of_long_encoding(prepared)
-        return prepared, [family.placeholder if token == IMAGE_ROW else token for token in prepared.ids], thinking
+        for wait in long_waits(prepared, self._encoder, self.family, budgeted="image_max_tokens" in options):
+            warnings.warn(wait, stacklevel=4)
+        return prepared, prepared.shown_ids(family), thinking
 
     def _start(
         self,
         prompt: Prompt,
-        images: Sequence[ImageSource],
+        images: Sequence[Media],
         system: str | None,
         raw: bool,
         progress: Progress | None,

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from visum.architectures.qwen3_vit import KERNEL, LAYER_NAMES, split_frames
+from visum.architectures.qwen3_vit import LAYER_NAMES, split_frames
 from visum.architectures.tower import CLIP_MEAN, CLIP_STD, GatedTower, Tower, activation_key, pixel_key, split_qkv
 from visum.checkpoint.key_table import Reading, key
 from visum.checkpoint.settings import REQUIRED
@@ -46,8 +46,7 @@ class Qwen2Vit(Tower):
         return [x]
 
     def embed(self, graph: EncoderGraph, *, bias: bool = False) -> Node:
-        """A still picture fills both of a patch's frames."""
-        return self.embed_patches(graph, bias=bias) + self.embed_patches(graph, f"{KERNEL}.1", bias=False)
+        return self.embed_patches(graph, bias=bias) + self.embed_patches(graph, bias=False, frame=1)
 
     def gguf_entries(self, prefix: str) -> dict[str, Any]:
         return super().gguf_entries(prefix) | {f"{prefix}image_size": 560}  # llama.cpp wants one, and does not use it

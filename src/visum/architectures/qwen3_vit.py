@@ -56,8 +56,7 @@ class Qwen3Vit(Tower):
 
     def forward(self, graph: EncoderGraph) -> list[Node]:
         positions = graph.resized_positions(self.grid_table(graph, *self.table), "bilinear", align_corners=True)
-        # A still picture fills both frames.
-        x = graph.tap(self.embed_patches(graph) + positions + self.embed_patches(graph, f"{KERNEL}.1", bias=False))
+        x = graph.tap(self.embed_patches(graph) + positions + self.embed_patches(graph, bias=False, frame=1))
         rope, stacked = GridRope(self.head_size, 1e4, "halves", "row"), []
         for layer in graph.layers(self.layers, "v.blk"):
             x = self.block(graph, x, rope)

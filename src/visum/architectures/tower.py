@@ -137,9 +137,11 @@ class Tower(KeyTable, ABC):
     def norm(self, x: Node, name: str) -> Node:
         return layer_norm(x, name, self.eps)
 
-    def embed_patches(self, graph: EncoderGraph, name: str = "v.patch_embd.weight", *, bias: bool = True) -> Node:
+    def embed_patches(self, graph: EncoderGraph, *, bias: bool = True, frame: int = 0) -> Node:
+        """Where a patch spans two frames, each has a kernel."""
+        name = f"v.patch_embd.weight.{frame}" if frame else "v.patch_embd.weight"
         kernel = graph.weight(name, self.width, 3, self.patch, self.patch).reshape(self.width, 3 * self.patch**2)
-        return matmul(graph.patches(), kernel, graph.weight("v.patch_embd.bias", self.width) if bias else None)
+        return matmul(graph.patches(frame), kernel, graph.weight("v.patch_embd.bias", self.width) if bias else None)
 
     def grid_table(self, graph: EncoderGraph, rows: int, columns: int) -> Tensor:
         """The position table as [rows, columns, width]. Files have it so, or flat."""

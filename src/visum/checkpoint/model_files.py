@@ -8,7 +8,7 @@ from visum.checkpoint.settings import Settings
 from visum.ops.tensor import Tensor
 
 # In GGUF, "text" is the text file's keys under its architecture's name, and the others are all under "clip.vision.".
-Section = Literal["top", "text", "vision", "processor"]
+Section = Literal["top", "text", "vision", "processor", "video"]
 
 
 class ModelFiles:
@@ -28,7 +28,7 @@ class ModelFiles:
     def root(self, section: Section) -> Settings:
         """The whole file that holds a section."""
         if isinstance(self.source, Checkpoint):
-            return self.section(section) if section == "processor" else self.source.config
+            return self.section(section) if section in ("processor", "video") else self.source.config
         return (self.source.text if section == "text" else self.source.mmproj).metadata
 
     def gguf_prefix(self, section: Section) -> str:
@@ -48,6 +48,12 @@ class ModelFiles:
             processor = self.source.settings("processor_config.json")
             nested = "image_processor" in processor
             return processor.section("image_processor") if nested else self.source.settings("preprocessor_config.json")
+        if section == "video":  # the first of three homes, as in transformers
+            if "video_processor" in (processor := self.source.settings("processor_config.json")):
+                return processor.section("video_processor")
+            own = self.source.settings("video_preprocessor_config.json")
+            home = own if own.values else self.source.settings("preprocessor_config.json")
+            return Settings(home.values, home.origin)
         if section == "top" or (section == "text" and "text_config" not in config):
             return config
         return config.section(f"{section}_config")

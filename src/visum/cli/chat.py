@@ -8,26 +8,24 @@ import shlex
 import sys
 from collections.abc import Callable
 from importlib import import_module
-from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 import visum
 from visum.cli import flags
 from visum.cli.answers import explain_ending, follow
-from visum.cli.pictures import add_picture_flags, file_names, place_pictures, read_files
+from visum.cli.pictures import Files, add_picture_flags, file_names, place_pictures, read_files
 from visum.cli.terminal import exit_on_interrupt, harmless, note
+from visum.cli.videos import VideoName, add_video_flags
 
-if TYPE_CHECKING:
-    from visum.media.pixels import Pixels
-
-_HELP = "/image FILE adds a picture, /clear starts afresh, /exit leaves. Ctrl-C stops an answer."
+_HELP = "/image FILE adds a picture, /video FILE a clip, /clear starts afresh, /exit leaves. Ctrl-C stops an answer."
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s -m MODEL [--image FILE]... [options]"
+    parser.usage = "%(prog)s -m MODEL [--image FILE]... [--video FILE]... [options]"
     parser.epilog = f"{_HELP} A prompt given here is the first message."
     flags.add_prompt_flags(parser)
     add_picture_flags(parser)
+    add_video_flags(parser)
     flags.add_model_flags(parser)
     flags.add_generation_flags(parser)
 
@@ -44,7 +42,7 @@ class _Chat:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._arguments = arguments
         self._options = flags.generation_options(arguments)
-        self._files: list[list[Pixels]] = []  # they go with the next message
+        self._files: Files = []  # they go with the next message
         self._interactive = sys.stdin.isatty()
         self._typed_so_far: Callable[[], str] = str
 
@@ -91,9 +89,13 @@ class _Chat:
         if self._interactive and _only_dropped_files(line):
             line = f"/image {line}"
         command, _, rest = line.partition(" ")
-        if command == "/image":
+        if command in ("/image", "/video"):
+            from visum.media.video import is_video
+
+            if not rest.strip():
+                raise visum.RequestError(f"{command} needs a file. Type its path, or drag it here.")
             names = dropped_paths(rest.strip())
-            self.attach(names)
+            self.attach([VideoName(name) if command == "/video" or is_video(name) else name for name in names])
             print(harmless(f"Added {', '.join(names)} to the next message."), file=sys.stderr)
         elif line == "/clear":
             conversation.clear()
@@ -117,8 +119,6 @@ def _only_dropped_files(line: str) -> bool:
 
 def dropped_paths(text: str) -> list[str]:
     """A path as typed, or several as a terminal writes them for dragged files: quoted, escaped or as file URLs."""
-    if not text:
-        raise visum.RequestError("/image needs a file. Type its path, or drag it here.")
     names = [text]
     if not os.path.exists(os.path.expanduser(text)):  # noqa: PTH110, PTH111 (pathlib's can raise)
         with contextlib.suppress(ValueError):  # an apostrophe in a name

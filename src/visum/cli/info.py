@@ -43,6 +43,7 @@ def _sections(facts: Mapping[str, Any]) -> Iterator[tuple[str, list[str]]]:
         "Download",
         [f"{_size(size)} of weights, not yet on this machine"] if (size := facts["download_bytes"]) else [],
     )
+    yield "Video", ["yes" if facts["takes_video"] else "only as sampled frames, each a picture"]
     yield "Licence", _wrap(facts["licence"] or "")
     for part in ("tower", "projector", "decoder", "preprocessing"):
         yield part.capitalize(), _pairs(facts[part])

@@ -44,7 +44,7 @@ _REFUSED = {
     "--audio": "visum takes no audio. Give a transcript as text.",
     "--reasoning-preserve --no-reasoning-preserve": "Give the template's own variable with --chat-template-kwargs.",
     "--reasoning-budget-message": "Use --think off, or -n.",
-    "--video": "Give pictures with --image.",
+    "--video": "Use `visum run`, `visum chat` or `visum batch`.",
     "--no-mmproj --no-mmproj-auto": "The projector is always loaded. Leave it out.",
     "-mu --model-url -mmu --mmproj-url -dr --docker-repo": "Download the files, and name them with -m and --mmproj.",
     "-hff --hf-file": "Choose the file by its type: -hf USER/REPO:QUANT.",

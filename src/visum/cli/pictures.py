@@ -7,11 +7,13 @@ from itertools import islice
 from typing import TYPE_CHECKING, TypeAlias
 
 import visum
+from visum.cli.videos import VideoName, video_settings
 
 if TYPE_CHECKING:
     from visum.media.pixels import Pixels
 
-Parts: TypeAlias = "list[str | Pixels]"
+Files: TypeAlias = "list[list[Pixels | visum.Video]]"
+Parts: TypeAlias = "list[str | Pixels | visum.Video]"
 
 MEDIA_MARKER, RAW_MARKER = "<__media__>", "<image>"  # llama-mtmd-cli's and llama-llava-cli's
 _MOST_COMMAS = 32  # in one file's name
@@ -25,7 +27,7 @@ def add_picture_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def file_names(values: Iterable[str]) -> Iterator[str]:
-    """Comma lists are split, except within the name of a file that exists."""
+    """Comma lists are split, except within the name of a file that exists. A VideoName gives VideoNames."""
     for value in values:
         names, items = [], value.split(",")
         while items:
@@ -36,25 +38,30 @@ def file_names(values: Iterable[str]) -> Iterator[str]:
             if name.strip():
                 names.append(name if _exists(name) else name.strip().strip('"'))
         # If none exists, the message should name what was typed.
-        yield from map(os.path.expanduser, names if any(map(_exists, names)) else [value])
+        yield from map(type(value), map(os.path.expanduser, names if any(map(_exists, names)) else [value]))
 
 
 def _exists(name: str) -> bool:
     return os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111 (pathlib's can raise)
 
 
-def read_files(names: Iterable[str], arguments: argparse.Namespace) -> "list[list[Pixels]]":
-    """Each file's pictures: a document's chosen pages, or just one."""
+def read_files(names: Iterable[str], arguments: argparse.Namespace) -> Files:
+    """Each file's pictures: a document's chosen pages, or just one. A video is opened and checked."""
     from visum.engine.messages import MOST_IMAGES
     from visum.media.pages import DEFAULT_DPI, Document, check_dpi, parse_pages
+    from visum.media.video import open_video
 
     ranges = None if arguments.pages is None else parse_pages(arguments.pages)
     dpi = DEFAULT_DPI if arguments.dpi is None else arguments.dpi
     check_dpi(dpi)
-    files, room = [], MOST_IMAGES
+    files: Files = []
+    room = MOST_IMAGES
     for name in names:
         if not name:
-            raise visum.ImageError("--image is empty. Name a file.")
+            raise visum.ImageError(f"{'--video' if isinstance(name, VideoName) else '--image'} is empty. Name a file.")
+        if isinstance(name, VideoName):
+            files.append([open_video(visum.Video(str(name), **video_settings(arguments)))[0]])
+            continue
         with Document(name) as document:
             pages = list(islice(document.select(ranges if document.paged else None), room + 1))
             if (room := room - len(pages)) < 0:
@@ -65,7 +72,7 @@ def read_files(names: Iterable[str], arguments: argparse.Namespace) -> "list[lis
     return files
 
 
-def place_pictures(prompt: str, files: "list[list[Pixels]]", raw: bool) -> list[Parts]:
+def place_pictures(prompt: str, files: Files, raw: bool) -> list[Parts]:
     """The prompts to answer: one, or with a single `<image>` one for each picture. A marker takes a file or a page."""
     first, *following = (prompt.replace(RAW_MARKER, MEDIA_MARKER) if raw else prompt).split(MEDIA_MARKER)
     llava_style = raw and RAW_MARKER in prompt
@@ -80,8 +87,9 @@ def place_pictures(prompt: str, files: "list[list[Pixels]]", raw: bool) -> list[
         files = [[picture] for picture in pictures]
     if len(following) != len(files):
         marker = RAW_MARKER if llava_style else MEDIA_MARKER
+        flags = "--image and --video" if any(isinstance(part, visum.Video) for part in pictures) else "--image"
         raise visum.RequestError(
-            f"the prompt has {len(following)} {marker} for {len(files)} --image. Write one for each, or none."
+            f"the prompt has {len(following)} {marker} for {len(files)} {flags}. Write one for each, or none."
         )
     parts: Parts = [first]
     for file, text in zip(files, following, strict=True):

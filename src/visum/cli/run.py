@@ -9,6 +9,7 @@ from visum.cli import flags
 from visum.cli.answers import explain_ending, follow
 from visum.cli.pictures import MEDIA_MARKER, RAW_MARKER, add_picture_flags, file_names, place_pictures, read_files
 from visum.cli.terminal import exit_on_interrupt
+from visum.cli.videos import add_video_flags
 
 JSON_KEYS = (
     "text",
@@ -24,15 +25,17 @@ JSON_KEYS = (
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s -m MODEL [--image FILE]... -p TEXT [options]"
+    parser.usage = "%(prog)s -m MODEL [--image FILE]... [--video FILE]... -p TEXT [options]"
     parser.epilog = (
-        f"Pictures go before the text, or where it has {MEDIA_MARKER}. A prompt that holds {RAW_MARKER} is raw. "
+        f"Pictures and videos go before the text, or where it has {MEDIA_MARKER}. "
+        f"A prompt that holds {RAW_MARKER} is raw. "
         "With no prompt, a chat starts. Flags that only tune llama.cpp, such as -ngl, are accepted."
     )
     parser.add_argument("--json", action="store_true", help="print one object, with tokens and timings")
     parser.add_argument("--raw", action="store_true", help="apply no chat template, and let control tokens count")
     flags.add_prompt_flags(parser)
     add_picture_flags(parser)
+    add_video_flags(parser)
     flags.add_model_flags(parser)
     flags.add_generation_flags(parser)
     parser.set_defaults(refuse=parser.error)

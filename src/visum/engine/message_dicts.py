@@ -11,8 +11,11 @@ from visum.engine.results import ToolCall
 from visum.engine.tools.options import json_copy
 from visum.errors import ImageError, RequestError
 from visum.media.data_urls import from_base64
+from visum.media.video import Video
 
 NEXT_IMAGE: Any = object()  # stands for {"type": "image"} alone, which places one of the pictures that are given apart
+NEXT_VIDEO: Any = object()
+_VIDEO_SETTINGS = ("fps", "max_frames", "start", "end")
 _INERT = ("cache_control", "annotations", "parsed")
 _MESSAGE_KEYS = ("role", "content", "reasoning", "reasoning_content", "tool_calls", "tool_call_id", "name")
 
@@ -48,7 +51,7 @@ def as_call(call: Any) -> ToolCall:
 
 
 def as_part(part: Mapping[str, Any]) -> Any:
-    """A text or a picture."""
+    """A text, a picture or a video."""
     match part.get("type"):
         case "text":
             _check_keys(part, ("type", "text"), "a text part")
@@ -60,17 +63,30 @@ def as_part(part: Mapping[str, Any]) -> Any:
         case "image":
             source = _source(part, "image")
             return NEXT_IMAGE if source is None else source
-    raise RequestError(f"a part has the type {repr(part.get('type'))[:40]}. Use text, image_url or image.")
+        case "video_url":
+            return Video(_data_url(part, "video_url", _VIDEO_SETTINGS), **_video_settings(part["video_url"]))
+        case "video":
+            source, settings = _source(part, "video", _VIDEO_SETTINGS), _video_settings(part)
+            if source is None and not settings:
+                return NEXT_VIDEO
+            return replace(source, **settings) if isinstance(source, Video) else Video(source, **settings)
+    raise RequestError(
+        f"a part has the type {repr(part.get('type'))[:40]}. Use text, image_url, image, video_url or video."
+    )
 
 
-def _data_url(part: Mapping[str, Any], key: str) -> bytes:
+def _video_settings(home: Any) -> dict[str, Any]:
+    return {name: home[name] for name in _VIDEO_SETTINGS if isinstance(home, Mapping) and home.get(name) is not None}
+
+
+def _data_url(part: Mapping[str, Any], key: str, settings: Collection[str] = ()) -> bytes:
     """OpenAI's form. It names no file, so a message from elsewhere can be passed on."""
     _check_keys(part, ("type", key), f"a part of type {key}")
     url = part.get(key)
     if isinstance(url, Mapping):
         if url.get("detail") == "low":
             raise RequestError('a picture has "detail": "low". Leave that out, and give the option image_max_tokens.')
-        _check_keys(url, ("url", "detail"), key)
+        _check_keys(url, ("url", "detail", *settings), key)
         url = url.get("url")
     if not (isinstance(url, str) and url.lstrip()[:5].lower() == "data:"):
         kind = key.removesuffix("_url")

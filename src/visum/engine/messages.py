@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
-from visum.engine.message_dicts import NEXT_IMAGE, as_call, as_part, message_fields
+from visum.engine.message_dicts import NEXT_IMAGE, NEXT_VIDEO, as_call, as_part, message_fields
 from visum.engine.options import Options
 from visum.engine.results import ToolCall
 from visum.engine.tools.options import callable_functions
@@ -17,13 +17,16 @@ from visum.engine.turn import Turn
 from visum.errors import ModelError, RequestError
 from visum.families.base import Family
 from visum.media.images import ImageSource
+from visum.media.video import Video, VideoSource
 from visum.text.named_templates import NAMED_TEMPLATES
 from visum.text.parts import Image, Part, Text
 from visum.text.template import ChatTemplate
 
-Images: TypeAlias = ImageSource | Iterable[ImageSource] | None
+Media: TypeAlias = ImageSource | Video
+Images: TypeAlias = Media | Iterable[Media] | None
+Videos: TypeAlias = "Video | VideoSource | Iterable[Video | VideoSource] | None"
 # In a list, a string is text, so a picture's path must be a Path. A dict is a part, as OpenAI or transformers has it.
-Content: TypeAlias = str | Sequence[ImageSource | Mapping[str, Any]]
+Content: TypeAlias = str | Sequence[Media | Mapping[str, Any]]
 LONGEST_TEXT = 4_000_000  # characters in a prompt
 RAW_MARKER = "<image>"  # places a picture in a raw prompt
 MOST_IMAGES = 256
@@ -46,18 +49,24 @@ class Message:
 Prompt: TypeAlias = Content | Message | Mapping[str, Any] | Sequence[Message | Mapping[str, Any]]
 
 
-def as_list(images: Images) -> list[ImageSource]:
+def as_media(images: Images, videos: Videos) -> list[Media]:
+    """The pictures, and then the videos."""
+    sources: list[Any] = as_list(videos, "videos")  # type: ignore[arg-type]
+    return [*as_list(images), *(source if isinstance(source, Video) else Video(source) for source in sources)]
+
+
+def as_list(images: Images, name: str = "images") -> list[Media]:
     """One picture, none, or any number in order. An endless supply is cut where it is already too many."""
     if images is None:
         return []
     if isinstance(images, set | frozenset | Mapping):
-        raise RequestError(f"images is a {type(images).__name__}. Give the pictures in order, as a list.")
+        raise RequestError(f"{name} is a {type(images).__name__}. Give them in order, as a list.")
     if isinstance(images, _ONE_PICTURE) or hasattr(images, "read") or hasattr(images, "shape"):
         return [images]  # type: ignore[list-item]
     return list(islice(images, MOST_IMAGES + 1)) if isinstance(images, Iterable) else [images]
 
 
-def check_content(content: Any) -> Sequence[ImageSource]:
+def check_content(content: Any) -> Sequence[Media]:
     """A turn's texts and pictures."""
     if not isinstance(content, str | list | tuple):
         raise RequestError(f"a prompt must be a string or a list of texts and pictures, not {type(content).__name__}.")
@@ -96,7 +105,7 @@ def render(
     family: Family,
     template: ChatTemplate,
     prompt: Prompt,
-    images: Sequence[ImageSource],
+    images: Sequence[Media],
     system: str | None,
     raw: bool,
     default_system: str | None = None,
@@ -169,17 +178,23 @@ def _checked(message: Message) -> Message:
     return replace(message, content=check_content(message.content), tool_calls=tuple(map(as_call, calls)))
 
 
-def fill_places(messages: list[Message], images: Sequence[ImageSource]) -> tuple[list[Message], Sequence[ImageSource]]:
-    """Each {"type": "image"} that has no picture takes the next of `images`. Then none of those is left."""
-    if not (places := sum(part is NEXT_IMAGE for message in messages for part in message.content)):
-        return messages, images
-    if places != len(images):
-        raise RequestError(f"{places} image parts hold no picture, and images has {len(images)}. Give one for each.")
-    supply = (Path(image) if isinstance(image, str) else image for image in images)
-    return [replace(m, content=[next(supply) if p is NEXT_IMAGE else p for p in m.content]) for m in messages], ()
+def fill_places(messages: list[Message], images: Sequence[Media]) -> tuple[list[Message], Sequence[Media]]:
+    """Each {"type": "image"} or {"type": "video"} that holds none takes the next of those that were given apart."""
+    for place, kind, noun in ((NEXT_IMAGE, "image", "picture"), (NEXT_VIDEO, "video", "video")):
+        if not (places := sum(part is place for message in messages for part in message.content)):
+            continue
+        given = [image for image in images if isinstance(image, Video) == (place is NEXT_VIDEO)]
+        images = [image for image in images if isinstance(image, Video) != (place is NEXT_VIDEO)]
+        if places != len(given):
+            raise RequestError(
+                f"{places} {kind} parts hold no {noun}, and {kind}s has {len(given)}. Give one for each."
+            )
+        supply = (Path(image) if isinstance(image, str) else image for image in given)
+        messages = [replace(m, content=[next(supply) if p is place else p for p in m.content]) for m in messages]
+    return messages, images
 
 
-def _typed_turns(messages: Sequence[Message], images: Sequence[ImageSource]) -> list[Turn]:
+def _typed_turns(messages: Sequence[Message], images: Sequence[Media]) -> list[Turn]:
     """Each turn's role and parts. Pictures that were given apart go before the text of the last user turn."""
     last_user = max((index for index, message in enumerate(messages) if message.role == "user"), default=None)
     if last_user is None:
@@ -201,6 +216,10 @@ def _typed_turns(messages: Sequence[Message], images: Sequence[ImageSource]) -> 
     return turns
 
 
+def _is_video(part: Part) -> bool:
+    return isinstance(part, Image) and isinstance(part.source, Video)
+
+
 def _templated_text(
     family: Family,
     template: ChatTemplate,
@@ -220,7 +239,7 @@ def _templated_text(
             Text(tokenizer.literal(part.text, keep=keep, also=also)) if isinstance(part, Text) else part
             for part in family.normalise_parts(typed)
         ]
-        listed = [part.for_template() for part in parts or [Text("")]]
+        listed = [family.video_part(template) if _is_video(p) else p.for_template() for p in parts or [Text("")]]
         content = listed if template.takes_parts and not turn.as_string else turn.prefix + family.flatten(parts)
         messages.append({"role": role, "content": content, **turn.fields})
         if reasoning:
@@ -228,7 +247,8 @@ def _templated_text(
 
     def rendered(messages: Sequence[dict[str, Any]]) -> str:
         bos, eos = tokenizer.bos_token or "", tokenizer.eos_token or ""
-        return template.render(messages, bos_token=bos, eos_token=eos, **arguments)
+        text = template.render(messages, bos_token=bos, eos_token=eos, **arguments)
+        return text.replace(family.video_marker, family.image_marker) if family.video_marker else text
 
     if turns[-1].role != "assistant":
         return rendered(messages)

@@ -4,13 +4,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from visum.engine.messages import Message, Prompt, as_messages, check_content, render
+from visum.engine.messages import Media, Message, Prompt, as_messages, check_content, render
 from visum.engine.options import Options
 from visum.engine.template_arguments import escape_arguments
 from visum.engine.tools.options import must_call
 from visum.errors import ModelError, RequestError
 from visum.families.base import Family
-from visum.media.images import ImageSource
 from visum.text.parts import Part, Text
 from visum.text.reasoning import Stage
 from visum.text.template import ChatTemplate
@@ -28,7 +27,7 @@ def render_thinking(
     family: Family,
     template: ChatTemplate,
     prompt: Prompt,
-    images: Sequence[ImageSource],
+    images: Sequence[Media],
     system: str | None,
     raw: bool,
     default_system: str | None,

@@ -20,6 +20,7 @@ from visum.errors import ModelError
 from visum.grounding.box_tokens import BoxTokens
 from visum.grounding.convention import Convention
 from visum.preprocessing.plan import Preprocessing
+from visum.preprocessing.video import VideoSampling
 from visum.text.call_formats import CallFormat
 from visum.text.checkpoint_tokenizer import from_checkpoint
 from visum.text.gguf_tokenizer import SUPPRESS_TOKENS, from_gguf
@@ -46,6 +47,8 @@ class Family(ABC):
     call_formats: ClassVar[tuple[CallFormat, ...]] = ()  # of tool calls. The one that its template writes counts
     image_marker: ClassVar[str] = "<image>"  # what its templates write for a picture. A plan's layout replaces it
     image_token: ClassVar[str] = "<image>"  # stands for each image row in `prompt_ids`
+    video_class: ClassVar[type[VideoSampling] | None] = None  # if it has its own frames and prompt for video
+    video_marker: ClassVar[str | None] = None  # what its templates write for a video, if they know of one
     signature_token: ClassVar[str | None] = None  # tells its text model from others of the same architecture
     own_template: ClassVar[str]  # for files that carry none
     template_names: ClassVar[tuple[str, ...]] = ()  # what llama.cpp's --chat-template calls the family's format
@@ -119,6 +122,18 @@ class Family(ABC):
     @property
     def parts(self) -> tuple[Decoder, Tower, Projector, Preprocessing]:
         return self.decoder, self.tower, self.projector, self.preprocessing
+
+    @property
+    def takes_video(self) -> bool:
+        """Whether it was trained on video. Any other gets frames as pictures."""
+        return self.video_class is not None
+
+    @cached_property
+    def video_sampling(self) -> VideoSampling:
+        """Read at the first video, so that settings which cannot be followed keep no one from pictures."""
+        if self.video_class is None:
+            return VideoSampling(pictures=self.preprocessing)
+        return self.video_class.beside(self.preprocessing, self.files)
 
     def record(self) -> Recording:
         """Every tensor is checked here, and one that nothing uses is an error."""
@@ -201,6 +216,10 @@ class Family(ABC):
     def normalise_parts(self, parts: Sequence[Part]) -> Sequence[Part]:
         """A message's parts as the template should get them."""
         return parts
+
+    def video_part(self, template: ChatTemplate) -> dict[str, Any]:
+        """A video as the template should get it, which must then write one marker."""
+        return {"type": "video" if self.video_marker and self.video_marker in template.source else "image"}
 
     def flatten(self, parts: Sequence[Part]) -> str:
         """A message as one string, for a template that does not take parts."""

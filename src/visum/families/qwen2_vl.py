@@ -13,6 +13,7 @@ from visum.families.base import Family, Vision
 from visum.grounding.convention import Convention
 from visum.grounding.qwen import QWEN2_5_VL, QWEN2_VL
 from visum.layers.rope import Rope
+from visum.preprocessing.qwen_video import VIDEO_MARKER, Qwen2Video, Qwen25Video
 from visum.preprocessing.smart_resize import SmartResize, area_key
 from visum.text.call_formats import HERMES
 from visum.text.qwen_templates import QWEN2_VL_CHAT
@@ -41,6 +42,7 @@ class Qwen2Vl(Family):
     end_token = "<|im_end|>"
     other_end_tokens = ("<|endoftext|>",)
     image_marker, image_token = "<|vision_start|><|image_pad|><|vision_end|>", "<|image_pad|>"
+    video_class, video_marker = Qwen2Video, VIDEO_MARKER
     template_names = ("chatml",)
     own_template = QWEN2_VL_CHAT
     call_formats = (HERMES,)  # in fine-tunes: the published templates have no tools
@@ -66,4 +68,5 @@ class Qwen25Vl(Qwen2Vl):
     model_types = ("qwen2_5_vl",)
     projector_type = "qwen2.5vl_merger"
     tower_class = Qwen25Vit
+    video_class = Qwen25Video
     grounding = QWEN2_5_VL

@@ -9,6 +9,7 @@ from visum.architectures.qwen3_vit import Qwen3Merger, Qwen3Vit
 from visum.checkpoint.model_files import ModelFiles
 from visum.families.base import Family, Vision
 from visum.grounding.qwen import QWEN3_VL
+from visum.preprocessing.qwen_video import VIDEO_MARKER, Qwen3Video
 from visum.preprocessing.smart_resize import SmartResize
 from visum.text.call_formats import HERMES, QWEN_XML
 from visum.text.qwen_templates import QWEN3_VL_CHAT
@@ -25,6 +26,7 @@ class Qwen3Vl(Family):
     reasoning_markers = "<think>", "</think>"
     call_formats = HERMES, QWEN_XML
     image_marker, image_token = "<|vision_start|><|image_pad|><|vision_end|>", "<|image_pad|>"
+    video_class, video_marker = Qwen3Video, VIDEO_MARKER
     template_names = ("chatml",)
     own_template = QWEN3_VL_CHAT
     grounding = QWEN3_VL

@@ -1,7 +1,7 @@
 """What a tower's and a projector's forward pass is recorded on: the patches, positions and segments of some views."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
@@ -37,9 +37,10 @@ class Grid(NamedTuple):
 class Views:
     """The views that share one call."""
 
-    pixels: Sequence[Bytes]
+    pixels: Sequence[Bytes]  # with six channels for a pair of video frames
     grids: Sequence[Grid]
     resized_table: Callable[[Grid], Floats]  # runs `EncoderGraph.table_resizer`
+    patches: dict[int, Floats] = field(default_factory=dict)  # by frame, once they have been made
 
 
 class EncoderGraph(Graph[Views]):
@@ -69,10 +70,17 @@ class EncoderGraph(Graph[Views]):
         patches /= self._std
         return out.reshape(len(out), -1)
 
-    def patches(self) -> Node:
-        return self.input(
-            "patches", "patches", 3 * self.patch**2, lambda views: _joined(map(self.normalised_patches, views.pixels))
-        )
+    def patches(self, frame: int = 0) -> Node:
+        """Frame 1 is the later of a video's pair. A still picture fills both frames, with the same array."""
+
+        def make(views: Views) -> Floats:
+            own = frame if any(view.shape[2] > 3 for view in views.pixels) else 0
+            if own not in views.patches:
+                frames = (view[:, :, -3:] if own else view[:, :, :3] for view in views.pixels)
+                views.patches[own] = _joined(map(self.normalised_patches, frames))
+            return views.patches[own]
+
+        return self.input("later patches" if frame else "patches", "patches", 3 * self.patch**2, make)
 
     def per_view(self, name: str, rows: str, width: int, make: Callable[[Grid], Any], *, integer: bool = False) -> Node:
         """An input whose rows follow from each view's grid."""

@@ -9,7 +9,7 @@ import threading
 import uuid
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
@@ -60,7 +60,8 @@ class Clip:
     """An open video. Safe from several threads. A file that it opened is closed when it is dropped."""
 
     def __init__(self, source: FileSource | IO[bytes], name: str | None = None) -> None:
-        self.name = name or (os.fspath(source) if isinstance(source, str | os.PathLike) else "the video")
+        """`name` is what messages call one that has no path."""
+        self.name = os.fspath(source) if isinstance(source, str | os.PathLike) else name or "the video"
         self._workers: set[Worker] = set()
         self._aborted = False
         self._timeline: Timeline | None = None
@@ -98,7 +99,7 @@ class Clip:
         first, stop = (math.ceil(float(time) * timeline.rate - 1e-6) for time in times)
         return range(first, stop) or range(max(stop - 1, 0), max(stop, 1))
 
-    def frames(self, numbers: Sequence[int]) -> Iterator[Pixels]:
+    def frames(self, numbers: Sequence[int]) -> Generator[Pixels, None, None]:
         """Upright [height, width, 3] sRGB, one at a time. Ascending order is the quickest."""
         timeline, session = self.timeline, uuid.uuid4().hex
         early = min(_EARLY_SECONDS, 0.5 / timeline.rate)

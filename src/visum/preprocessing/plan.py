@@ -23,6 +23,8 @@ class ImagePlan:
     cut: Callable[[Bytes, HostBackend], list[Bytes]]  # the picture's pixels to those of its views
     arrange: Callable[[Floats], Floats] = lambda rows: rows  # the views' projected rows to the prompt's
     grid: tuple[int, int] | None = None  # rows and columns of tokens, if they take positions on those axes (M-RoPE)
+    time: int | None = None  # for a video's later frames that share the first's place there: how much later they are
+    row_token: str | None = None  # stands for each row in `prompt_ids`, if not the family's image token
 
     @property
     def tokens(self) -> int:

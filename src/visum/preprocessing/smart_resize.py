@@ -1,7 +1,7 @@
 """Qwen's preprocessing: the whole picture, stretched to the nearest whole tokens within two limits of area."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ _THINNEST = 200  # the reference's limit
 _MOST_PIXELS = 1 << 28
 
 
-def area_key(name: str, edge: str, default: int, *, frames: int = 1, gguf_default: int | None = None) -> Any:
+def stated_area(name: str, edge: str, frames: int = 1) -> Callable[[Reading], int]:
     """`size` calls its areas edges. `min_pixels` and `max_pixels`, where present, win over it."""
 
     def in_checkpoint(reading: Reading) -> int:
@@ -23,18 +23,22 @@ def area_key(name: str, edge: str, default: int, *, frames: int = 1, gguf_defaul
         stated = [
             home.integer(own) for home, own in ((reading.settings, name), (size, name), (size, edge)) if own in home
         ]
-        return max((stated[0] if stated else size.integer(edge, default)) // frames, 1)
+        return max((stated[0] if stated else size.integer(edge, reading.default)) // frames, 1)
 
-    return key(in_checkpoint, f"image_{name}", gguf_default or default)
+    return in_checkpoint
 
 
-def smart_size(size: Size, unit: int, least: int, most: int) -> Size:
+def area_key(name: str, edge: str, default: int, *, frames: int = 1, gguf_default: int | None = None) -> Any:
+    return key(stated_area(name, edge, frames), f"image_{name}", default, gguf_default=gguf_default or default)
+
+
+def smart_size(size: Size, unit: int, least: int, most: int, frames: int = 1) -> Size:
     """Whole units: the nearest (Python's round takes halves to even), unless that leaves the limits of area."""
-    area = size[0] * size[1]
+    area = frames * size[0] * size[1]
     columns, rows = (round(side / unit) for side in size)
-    if columns * rows * unit**2 > most:
+    if frames * columns * rows * unit**2 > most:
         columns, rows = (max(1, math.floor(side / math.sqrt(area / most) / unit)) for side in size)
-    elif columns * rows * unit**2 < least:
+    elif frames * columns * rows * unit**2 < least:
         columns, rows = (math.ceil(side * math.sqrt(least / area) / unit) for side in size)
     return columns * unit, rows * unit
 
@@ -63,11 +67,14 @@ class SmartResize(Preprocessing):
         """Some references first scale up a picture with a side under one token."""
         return size
 
+    def reference_size(self, size: Size) -> Size:
+        return smart_size(size, self.unit, self.min_pixels, self.max_pixels)
+
     def plans(self, size: Size, budget: int | None) -> Iterator[ImagePlan]:
         if max(size) > _THINNEST * min(size):
             raise ImageError(f"a {size[0]}x{size[1]} picture is too thin for this model. Crop it to {_THINNEST} to 1.")
         size = self.enlarged(size)
-        yield self._plan(smart_size(size, self.unit, self.min_pixels, self.max_pixels))
+        yield self._plan(self.reference_size(size))
         if budget is not None:  # as if max_pixels were lower. A side that was raised to one token needs the cut
             scale = math.sqrt(budget * self.unit**2 / math.prod(size))
             columns, rows = (min(max(1, math.floor(side * scale / self.unit)), budget) for side in size)

@@ -1,10 +1,12 @@
 """The chat formats of Qwen's generations, for files that carry none. They render what the published templates do."""
 
 _CONTENT = (
-    "{% set seen = namespace(pictures=0) %}"
+    "{% set seen = namespace(pictures=0, videos=0) %}"
     "{% macro content_of(message) %}{% if message.content is string %}{{ message.content }}{% else %}"
     "{% for part in message.content %}{% if part.type == 'image' %}{% set seen.pictures = seen.pictures + 1 %}"
     "{{ 'Picture ' ~ seen.pictures ~ ': ' if add_vision_id }}<|vision_start|><|image_pad|><|vision_end|>"
+    "{% elif part.type == 'video' %}{% set seen.videos = seen.videos + 1 %}"
+    "{{ 'Video ' ~ seen.videos ~ ': ' if add_vision_id }}<|vision_start|><|video_pad|><|vision_end|>"
     "{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}{% endmacro %}"
 )
 _TURN = "<|im_start|>{{ message.role }}\n{{ content_of(message) }}<|im_end|>\n"
@@ -57,7 +59,7 @@ _QWEN35_TOOLS = (
 )
 _QWEN35_SYSTEM = (
     "{% set system = content_of(messages[0]) | trim if messages[0].role == 'system' else '' %}"
-    "{{ raise_exception('a system message cannot hold a picture') if seen.pictures }}"
+    "{{ raise_exception('a system message cannot hold a picture') if seen.pictures or seen.videos }}"
     "{% if tools or messages[0].role == 'system' %}<|im_start|>system\n{% if tools %}"
     + _QWEN35_TOOLS
     + "{{ '\\n\\n' if system }}{% endif %}{{ system }}<|im_end|>\n{% endif %}"
