@@ -49,12 +49,12 @@ def _is_conversation(prompts: Iterable[object]) -> bool:
 
 def _is_one_picture(images: object) -> bool:
     """A stack of pictures has four axes, and a column of paths one."""
-    kinds = str | bytes | bytearray | memoryview | os.PathLike | Image.Image
+    kinds = str, bytes, bytearray, memoryview, os.PathLike, Image.Image
     return isinstance(images, kinds) or hasattr(images, "read") or getattr(images, "ndim", 0) in (2, 3)
 
 
 def _in_pairs(prompts: Iterable[Prompt], images: Iterator[Any]) -> Iterator[Question]:
-    end = object()
+    end: Any = object()
     for prompt in prompts:
         if (entry := next(images, end)) is end:
             raise _uneven("there are more prompts than entries in images")
