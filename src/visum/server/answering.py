@@ -91,7 +91,7 @@ async def _submit(service: Service, served: Served, question: Question, ticket: 
     """Returns once the prompt and its pictures are known to be good."""
     options = await served.options(question.generation, question.options)
     if question.raw:  # no template runs
-        options |= {"think": None, "template_arguments": None}
+        options |= {"think": None, "template_arguments": None, "show_schema": None}
     attachments, cached = question.attachments, question.generation.cache_prompt is not False
     await attachments.gather(service.settings, ticket)
 

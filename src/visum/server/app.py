@@ -12,7 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import PlainTextResponse
 
 import visum
-from visum.server import page, read, replies
+from visum.server import choose, page, read, replies
 from visum.server import settings as limits
 from visum.server.errors import as_refusal
 from visum.server.guard import Guard
@@ -70,6 +70,7 @@ def create_app(service: Service) -> FastAPI:
         protocol.add_routes(app, service)
     _add_generation(app, service)
     _add_status(app, service)
+    choose.add_routes(app, service)
     read.add_routes(app, service)
     page.add_routes(app, service)
     return app

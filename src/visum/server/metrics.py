@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from visum.engine.results import Answer
+from visum.engine.results import Answer, Choice
 
 _BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
@@ -28,9 +28,9 @@ class Metrics:
         self._tokens = Counter("visum_tokens", "Tokens of finished answers", ["kind"], registry=own)
         self._seconds = Counter("visum_stage_seconds", "Time that they spent in each stage", ["stage"], registry=own)
 
-    def count(self, answer: Answer) -> None:
+    def count(self, answer: Answer | Choice) -> None:
         self._tokens.labels("prompt").inc(len(answer.prompt_ids))
         self._tokens.labels("cached").inc(answer.cached_tokens)
-        self._tokens.labels("completion").inc(len(answer.output_ids))
+        self._tokens.labels("completion").inc(len(answer.output_ids) if isinstance(answer, Answer) else 0)
         for stage in ("encode", "prefill", "decode"):
             self._seconds.labels(stage).inc(answer.timings[f"{stage}_ms"] / 1000)

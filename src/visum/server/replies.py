@@ -50,6 +50,7 @@ class Choice(TypedDict):
     message: AssistantMessage
     logprobs: Logprobs | None
     finish_reason: FinishReason | Literal["tool_calls", "function_call"]
+    confidence: NotRequired[dict[str, float]]  # with a schema: of each value, by its path
 
 
 class PromptDetails(TypedDict):

@@ -56,7 +56,8 @@ class ChatReply(ChoicesReply):
         answer = self.answers[index]
         message = {"role": "assistant", "content": answer.text or (None if answer.tool_calls else "")}
         message |= self._beside_text(answer)
-        choice = to_json({"index": index, "message": message, "finish_reason": self._finish_reason(answer)})
+        ending = {"finish_reason": self._finish_reason(answer)} | _confidence(answer)
+        choice = to_json({"index": index, "message": message, **ending})
         logprobs = b'{"content":[%b]}' % b",".join(self._logprobs.pop(index, ())) if self._request.logprobs else b"null"
         return b'%b,"logprobs":%b}' % (choice[:-1], logprobs)
 
@@ -67,7 +68,7 @@ class ChatReply(ChoicesReply):
     def chunk(self, choice: int, event: Piece | Answer) -> bytes:
         if isinstance(event, Answer):
             self.answers[choice] = event
-            return self.last_event(_delta(choice, {}, self._finish_reason(event)))
+            return self.last_event(_delta(choice, {}, self._finish_reason(event)) | _confidence(event))
         logprobs = {"content": [replies.token_logprob(event)]} if self._request.logprobs else None
         delta = self._beside_text(event)
         for call in delta.get("tool_calls", ()):
@@ -91,6 +92,10 @@ class ChatReply(ChoicesReply):
         if answer.tool_calls and answer.finish_reason == "stop":
             return "function_call" if self._request.functions else "tool_calls"
         return replies.finish_reason(answer)
+
+
+def _confidence(answer: Answer) -> dict[str, Any]:
+    return {"confidence": answer.confidence} if answer.confidence else {}
 
 
 def _function(call: ToolCall) -> replies.CalledFunction:

@@ -64,6 +64,7 @@ class ChatRequest(Completing):
     messages: Many[ChatMessage] = Field(min_length=1, max_length=MOST_MESSAGES)
     logprobs: bool | None = None
     top_logprobs: int | None = None
+    show_schema: bool | None = Field(None, description="Add the schema's fields and descriptions to the prompt")
     tools: Many[dict[str, Any]] | None = None
     tool_choice: ToolChoice = None
     parallel_tool_calls: bool | None = None
@@ -99,6 +100,7 @@ class ChatRequest(Completing):
     def question(self) -> Question:
         options = self.shared_options() | {
             "top_logprobs": {"top_logprobs": self.top_logprobs},
+            "show_schema": {"show_schema": self.show_schema},
             "prediction": {"draft": self.prediction and "".join(part.text for part in self.prediction.content)},
         }
         if self.functions:
