@@ -12,7 +12,7 @@ from visum.engine.results import Answer, Piece, ToolCall
 from visum.server import replies
 from visum.server.answering import Reply, answer
 from visum.server.errors import Refusal
-from visum.server.protocols.ollama_models import ERRORS, served_name, tagged
+from visum.server.protocols.ollama_models import ERRORS, tagged
 from visum.server.protocols.ollama_request import OllamaChatRequest, OllamaGenerateRequest, OllamaRequest
 from visum.server.service import Service
 from visum.server.tickets import Ticket
@@ -33,7 +33,6 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
 
 async def _serve(service: Service, request: OllamaRequest, ticket: Ticket) -> Response:
-    request.model = served_name(service, request.model)
     reply_as = partial(OllamaReply, request, time.perf_counter_ns())
     if question := request.question():
         return await answer(service, question, ticket, reply_as)
@@ -41,7 +40,7 @@ async def _serve(service: Service, request: OllamaRequest, ticket: Ticket) -> Re
         await service.unload(request.model)
     else:
         await service.use(request.model, ticket, keep_seconds=request.keep_seconds)
-    line = reply_as(request.model).line(done=True, done_reason="unload" if unloading else "load")
+    line = reply_as(service.find(request.model).name).line(done=True, done_reason="unload" if unloading else "load")
     return Response(line, media_type="application/json")
 
 

@@ -47,7 +47,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.post("/api/show", responses=ERRORS)
     async def ollama_show(body: ShowRequest) -> dict[str, Any]:
-        listed = service.find(served_name(service, body.model or body.name))
+        listed = service.find(body.model or body.name)
         entry, family = _entry(listed), _family(listed)
         facts = {"general.architecture": family, f"{family}.context_length": listed.profile.context}
         return {key: entry[key] for key in ("modified_at", "details", "capabilities")} | {"model_info": facts}
@@ -64,12 +64,6 @@ def _add_refusal(app: FastAPI, path: str, cause: str) -> None:
 
 def tagged(name: str) -> str:
     return name if ":" in name else f"{name}:latest"
-
-
-def served_name(service: Service, asked: str | None) -> str:
-    """In Ollama, NAME and NAME:latest are one model."""
-    named = (listed.name for listed in service.listing() if asked and tagged(listed.name) == tagged(asked))
-    return next(named, None) or service.find(asked and asked.removesuffix(":latest")).name
 
 
 def _family(listed: Listed) -> str:
