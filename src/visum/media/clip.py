@@ -63,7 +63,7 @@ class Clip:
         """`name` is what messages call one that has no path."""
         self.name = os.fspath(source) if isinstance(source, str | os.PathLike) else name or "the video"
         self._workers: set[Worker] = set()
-        self._aborted = False
+        self._abort_cause = ""
         self._timeline: Timeline | None = None
         with self._reading():
             self._stream = _open(source, self.name)
@@ -111,9 +111,9 @@ class Clip:
                 yield _upright(*self._call(worker, "frame", MAX_SECONDS, session=session, **request))
             self._call(worker, "close", MAX_SECONDS)
 
-    def abort(self) -> None:
+    def abort(self, cause: str = "was not read, because its request was stopped. Ask again.") -> None:
         """From any thread, and at once: makes reading, now or later, raise an ImageError."""
-        self._aborted = True
+        self._abort_cause = cause
         for worker in self._workers.copy():
             worker.kill()
 
@@ -153,8 +153,8 @@ class Clip:
         return reply, content
 
     def _check_wanted(self) -> None:
-        if self._aborted:
-            raise ImageError(f"{self.name} was not read, because its request was stopped. Ask again.")
+        if self._abort_cause:
+            raise ImageError(f"{self.name} {self._abort_cause}")
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

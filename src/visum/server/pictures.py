@@ -1,4 +1,4 @@
-"""A request's pictures: gathered as files before it queues, and decoded once it has a slot."""
+"""A request's pictures and videos: gathered as files before it queues, and decoded once it has a slot."""
 
 import asyncio
 import base64
@@ -8,16 +8,18 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from visum.errors import ImageError
+from visum.media.clip import Clip
 from visum.media.files import detect_format
 from visum.media.pages import DEFAULT_DPI, Document, PageRanges, check_dpi, parse_pages
 from visum.media.pixels import Pixels
+from visum.media.video import Video, open_video
 from visum.media.words import TextLayer
 from visum.preprocessing.plan import LowDetail
 from visum.server import settings as limits
@@ -41,11 +43,14 @@ class Attachment:
     pages: PageRanges | None = None
     dpi: float = DEFAULT_DPI
     low_detail: bool = False
+    video: Video | None = None  # its source is open inside `Attachments.decoded`
     content: bytes = b""
     pixels: list[Pixels] = field(default_factory=list)  # inside `Attachments.decoded`
 
     def content_parts(self) -> Sequence[Any]:
         """Inside `Attachments.decoded`: what stands for it in a Message."""
+        if self.video:
+            return [self.video]
         return [LowDetail(page) for page in self.pixels] if self.low_detail else self.pixels
 
 
@@ -54,11 +59,12 @@ class Attachments(list[Attachment]):
         super().__init__()
         self._abandoned = threading.Event()
         self._reading: Document | None = None
+        self._clips: list[Clip] = []
         self._deadline = 0.0
         self._chosen: dict[Attachment, list[int]] = {}  # each one's pages
 
     def add_image(self, url: str, param: str, detail: str | None = None) -> Attachment:
-        number = 1 + sum(not attachment.paged for attachment in self)
+        number = 1 + sum(not (attachment.paged or attachment.video) for attachment in self)
         name = "the image" if param == "image" else f"image {number} ({param})"
         return self._add(Attachment(name, param, url, low_detail=detail == "low"))
 
@@ -69,6 +75,12 @@ class Attachments(list[Attachment]):
             check_dpi(dpi := DEFAULT_DPI if file.dpi is None else file.dpi)
         name = f"{(file.filename or 'the file')[:200]} ({param})"
         return self._add(Attachment(name, param, file.file_data, True, pages, dpi, file.detail == "low"))
+
+    def add_video(self, url: str, param: str, **settings: Any) -> Attachment:
+        with blaming(f"{param}.video_url"):
+            video = Video(b"", **settings)
+        number = 1 + sum(attachment.video is not None for attachment in self)
+        return self._add(Attachment(f"video {number} ({param})", param, url, video=video))
 
     def _add(self, attachment: Attachment) -> Attachment:
         if len(self) == limits.MOST_PICTURES:
@@ -83,13 +95,16 @@ class Attachments(list[Attachment]):
                 attachment.content = await content_of(
                     attachment.url.strip(), attachment.name, settings, ticket, deadline
                 )
-                detect_format(io.BytesIO(attachment.content), attachment.name)
+                if not attachment.video:
+                    detect_format(io.BytesIO(attachment.content), attachment.name)
 
     def abandon(self) -> None:
-        """From any thread. A PDF's page ends at once, and any other picture is the last."""
+        """From any thread. A PDF's page or a video ends at once, and any other picture is the last."""
         self._abandoned.set()
         if document := self._reading:
             document.abort()
+        for clip in self._clips:
+            clip.abort()
 
     @contextmanager
     def decoded(self) -> Iterator[None]:
@@ -104,7 +119,8 @@ class Attachments(list[Attachment]):
                         for page in self._in_time(pages, attachment):
                             attachment.pixels.append(document.render(page, attachment.dpi))
                 self._check_wanted()
-                yield
+                with self._clips_in_time():  # the model chooses their frames, and so they are decoded in here
+                    yield
             finally:
                 for attachment in self:
                     attachment.pixels = []
@@ -127,6 +143,10 @@ class Attachments(list[Attachment]):
         chosen: dict[Attachment, list[int]] = {}
         pixels = 0
         for attachment in self:
+            if attachment.video:
+                attachment.video, clip = self._open_video(attachment, attachment.video)
+                pixels += math.prod(clip.timeline.size)  # one frame is at full size at a time
+                continue
             with self.opened(attachment) as document:
                 if document.paged and not attachment.paged:
                     remedy = "Give a `page`" if attachment.param == "image" else "Send it as a chat's `file` part"
@@ -150,6 +170,27 @@ class Attachments(list[Attachment]):
                 yield self._reading
         finally:
             self._reading = None
+
+    def _open_video(self, attachment: Attachment, video: Video) -> tuple[Video, Clip]:
+        with blaming(attachment.param):
+            self._clips.append(clip := Clip(attachment.content, attachment.name))
+            self._check_wanted()
+            with self._clips_in_time():
+                return open_video(replace(video, source=clip))
+
+    @contextmanager
+    def _clips_in_time(self) -> Iterator[None]:
+        def abort() -> None:
+            for clip in self._clips:
+                clip.abort(f"takes the request past {limits.DECODE_SECONDS} s of decoding. Send a shorter part.")
+
+        timer = threading.Timer(self._deadline - time.monotonic(), abort)
+        if self._clips:
+            timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def _in_time(self, pages: list[int], attachment: Attachment) -> Iterator[int]:
         for page in pages:

@@ -31,7 +31,7 @@ class Turn:
     def __post_init__(self) -> None:
         for part in self.parts if self.role in ("system", "assistant") else ():
             if isinstance(part, Attachment):
-                cause = f"{part.param} is a picture with the role {self.role}"
+                cause = f"{part.param} is a {'video' if part.video else 'picture'} with the role {self.role}"
                 raise Refusal(400, f"{cause}. Move it to a user message.", part.param)
 
 

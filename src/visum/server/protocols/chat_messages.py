@@ -19,6 +19,7 @@ _ROLES: dict[str, Role] = {
     "tool": "tool",
     "function": "tool",
 }
+_OR_BARE_URL = BeforeValidator(lambda given: {"url": given} if isinstance(given, str) else given)
 
 
 class TextPart(Strict):
@@ -36,11 +37,33 @@ class ImageUrl(Strict):
 
 class ImagePart(Strict):
     type: Literal["image_url"]
-    image_url: Annotated[ImageUrl, BeforeValidator(lambda given: {"url": given} if isinstance(given, str) else given)]
+    image_url: Annotated[ImageUrl, _OR_BARE_URL]
     detail: Detail = None  # where some clients put it
 
     def read(self, attachments: Attachments, param: str) -> Attachment:
         return attachments.add_image(self.image_url.url, param, self.image_url.detail or self.detail)
+
+
+class VideoUrl(Strict):
+    url: str = Field(description="As an image_url's")
+    fps: float | None = Field(None, description="Frames to sample a second")
+    max_frames: int | None = None
+    start: float | None = Field(None, description="In seconds")
+    end: float | None = Field(None, description="In seconds")
+
+
+class VideoPart(Strict):
+    type: Literal["video_url"]
+    video_url: Annotated[VideoUrl, _OR_BARE_URL]
+
+    @model_validator(mode="after")
+    def _leaves_no_setting_unread(self) -> Self:
+        if misplaced := VideoUrl.model_fields.keys() & (self.model_extra or {}):
+            raise invalid("it belongs inside video_url. Move it there", min(misplaced))
+        return self
+
+    def read(self, attachments: Attachments, param: str) -> Attachment:
+        return attachments.add_video(param=param, **self.video_url.model_dump(include=set(VideoUrl.model_fields)))
 
 
 class FilePart(Strict):
@@ -51,7 +74,7 @@ class FilePart(Strict):
         return attachments.add_file(self.file, param)
 
 
-Part: TypeAlias = ByType[TextPart | ImagePart | FilePart]
+Part: TypeAlias = ByType[TextPart | ImagePart | VideoPart | FilePart]
 
 
 class CalledFunction(Strict):
