@@ -40,11 +40,23 @@ def frames():
         (iter("ab"), [[A, B]], [("a", [A, B]), ("b", [A, B])]),
         (iter("ab"), iter([A, B]), [("a", A), ("b", B)]),
         ("a", [], []),
+        ("a", A, [("a", A)]),
     ],
 )
 def test_the_pairing(model, prompts, images, alone):
     answers = [answer.logprobs for answer in model.ask_many(prompts, images, **SHORT)]
     assert answers == [model.ask(*question, **SHORT).logprobs for question in alone]
+
+
+@pytest.mark.filterwarnings("ignore:.*frames")
+def test_one_prompt_about_many_videos(model, tmp_path):
+    pytest.importorskip("av", reason="needs the video extra")
+    clips = [tmp_path / "a.gif", tmp_path / "b.gif"]
+    for clip, (first, second) in zip(clips, [(A, B), (C, A)], strict=True):
+        Image.fromarray(first).save(clip, save_all=True, append_images=[Image.fromarray(second)], duration=1000)
+    expected = [model.ask("a", videos=clip, **SHORT).logprobs for clip in clips]
+    assert [answer.logprobs for answer in model.ask_many("a", videos=clips, **SHORT)] == expected
+    assert expected[0] != expected[1]
 
 
 def test_steps_are_shared_and_a_late_first_answer_keeps_its_place(model, monkeypatch):
@@ -78,16 +90,16 @@ def test_a_bad_item_loses_nothing(model):
 def test_uneven_iterators_raise_after_the_pairs_that_there_are(model, prompts, images):
     answers = model.ask_many(iter(prompts), iter(images), **SHORT)
     assert len(list(itertools.islice(answers, 2))) == 2
-    with pytest.raises(visum.RequestError, match="there are more"):
+    with pytest.raises(visum.RequestError, match="ran out before"):
         next(answers)
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"prompts": ["a", "b"], "images": [A, B, C]}, "2 prompts and 3 entries"),
-        ({"prompts": {"a", "b"}}, "prompts is of type set"),
-        ({"prompts": "a", "images": 3}, "images is of type int"),
+        ({"prompts": ["a", "b"], "images": [A, B, C]}, "2 and 3 entries"),
+        ({"prompts": {"a", "b"}}, "the type set"),
+        ({"prompts": "a", "images": 3}, "the type int"),
         ({"prompts": "a", "top_p": 2}, "top_p must be"),
     ],
 )

@@ -4,7 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from functools import partial
-from itertools import repeat
+from itertools import zip_longest
 from queue import SimpleQueue
 from typing import Any
 
@@ -13,54 +13,56 @@ from PIL import Image
 from visum.api.runner import READERS
 from visum.api.stream import Stream, work_of
 from visum.engine.engine_thread import wait_for
-from visum.engine.messages import Images, Message, Prompt, as_list
+from visum.engine.messages import Message, as_list
 from visum.engine.results import Answer
 from visum.errors import Error, RequestError
 from visum.media.images import read_image
+from visum.media.video import Video
 
-Question = tuple[Prompt, Images]
+Question = dict[str, Any]  # the `prompt`, `images` and `videos` of one call
 
 _ROUNDS_AHEAD = 8  # behind one long answer, so many times the slots may finish and wait for their place in the order
 
 
-def pair_up(prompts: Any, images: Any) -> Iterator[Question]:
-    """Each prompt with its entry of `images`. One prompt or picture, alone or in a list of one, serves them all."""
-    if isinstance(prompts, str) or (isinstance(prompts, list | tuple) and _is_conversation(prompts)):
-        prompts = [prompts]
-    if images is None or _is_one_picture(images):
-        images = [images]
-    for name, given in ("prompts", prompts), ("images", images):
+def pair_up(prompts: Any, images: Any, videos: Any) -> Iterator[Question]:
+    """Each prompt with its entry of `images` and of `videos`. One of a kind, alone or in a list, serves them all."""
+    one_prompt = isinstance(prompts, str) or (isinstance(prompts, list | tuple) and _is_conversation(prompts))
+    columns: dict[str, Any] = {
+        "prompt": [prompts] if one_prompt else prompts,
+        "images": [images] if _is_one_entry(images) else images,
+        "videos": [videos] if _is_one_entry(videos) else videos,
+    }
+    for given in columns.values():
         if isinstance(given, set | frozenset | Mapping) or not isinstance(given, Iterable):
-            raise RequestError(f"{name} is of type {type(given).__name__}. Give them in order, as a list.")
-    counts = [len(given) if isinstance(given, Sized) else None for given in (prompts, images)]
-    if counts[1] == 1:
-        shared = [read_image(image) for image in as_list(next(iter(images)))]
-        return zip(prompts, repeat(shared))
-    if counts[0] == 1:
-        return zip(repeat(next(iter(prompts))), images)
-    if None not in counts and counts[0] != counts[1]:
-        raise _uneven(f"there are {counts[0]} prompts and {counts[1]} entries in images")
-    return _in_pairs(prompts, iter(images))
+            raise RequestError(
+                f"ask_many cannot take the type {type(given).__name__}. Give its entries in order, as a list."
+            )
+    counts = {name: len(given) for name, given in columns.items() if isinstance(given, Sized)}
+    shared = {name: next(iter(columns.pop(name))) for name, count in counts.items() if count == 1}
+    if len(uneven := set(counts.values()) - {1}) > 1:
+        raise _uneven(f"the lists have {' and '.join(map(str, sorted(uneven)))} entries")
+    if "images" in shared:
+        shared["images"] = [read_image(image) for image in as_list(shared["images"])]
+    return (shared | row for row in _rows(columns)) if columns else iter([shared])
 
 
 def _is_conversation(prompts: Iterable[object]) -> bool:
     return any(isinstance(entry, Message | Mapping) for entry in prompts)
 
 
-def _is_one_picture(images: object) -> bool:
+def _is_one_entry(given: object) -> bool:
     """A stack of pictures has four axes, and a column of paths one."""
-    kinds = str, bytes, bytearray, memoryview, os.PathLike, Image.Image
-    return isinstance(images, kinds) or hasattr(images, "read") or getattr(images, "ndim", 0) in (2, 3)
+    kinds = str, bytes, bytearray, memoryview, os.PathLike, Image.Image, Video
+    return given is None or isinstance(given, kinds) or hasattr(given, "read") or getattr(given, "ndim", 0) in (2, 3)
 
 
-def _in_pairs(prompts: Iterable[Prompt], images: Iterator[Any]) -> Iterator[Question]:
-    end: Any = object()
-    for prompt in prompts:
-        if (entry := next(images, end)) is end:
-            raise _uneven("there are more prompts than entries in images")
-        yield prompt, entry
-    if next(images, end) is not end:
-        raise _uneven("there are more entries in images than prompts")
+def _rows(columns: Mapping[str, Iterable[Any]]) -> Iterator[Question]:
+    end = object()
+    for entries in zip_longest(*columns.values(), fillvalue=end):
+        row = dict(zip(columns, entries, strict=True))
+        if ended := [name for name, entry in row.items() if entry is end]:
+            raise _uneven(f"the entries for {ended[0]} ran out before the others")
+        yield row
 
 
 def _uneven(cause: str) -> RequestError:
@@ -68,7 +70,7 @@ def _uneven(cause: str) -> RequestError:
 
 
 def answer_in_order(
-    start: Callable[[Prompt, Images], Stream], questions: Iterator[Question], parallel: int, return_exceptions: bool
+    start: Callable[..., Stream], questions: Iterator[Question], parallel: int, return_exceptions: bool
 ) -> Generator[Answer | Error, None, None]:
     """A question is taken only when a slot is about to be free. Whatever raises does so after the earlier answers."""
     pending: deque[Stream | Error] = deque()
@@ -92,7 +94,7 @@ def answer_in_order(
                     more, broken = False, fault
                 else:
                     try:
-                        running.append(_run(start(*question), partial(finished.put, None)))
+                        running.append(_run(start(**question), partial(finished.put, None)))
                         pending.append(running[-1])
                     except Error as error:
                         pending.append(_without_frames(error) if return_exceptions else error)

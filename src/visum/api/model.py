@@ -179,6 +179,7 @@ class Model:
         prompts: str | Iterable[Prompt],
         images: Images | Iterable[Images] = None,
         *,
+        videos: "Videos | Iterable[Videos]" = None,
         system: str | None = None,
         raw: bool = False,
         return_exceptions: bool = False,
@@ -186,14 +187,14 @@ class Model:
     ) -> Generator[Any, None, None]:
         """An iterator of the Answers, in order: to each prompt, about its entry of `images`. They share steps.
 
-        One prompt serves every entry, and one picture every prompt. With `return_exceptions`, a question that fails
-        gives its visum.Error in the place of an Answer, and the rest go on.
+        One prompt serves every entry, and one picture every prompt; `videos` pair up in the same way. With
+        `return_exceptions`, a question that fails gives its visum.Error in place of an Answer, and the rest go on.
         """
         from visum.api.many import answer_in_order, pair_up
 
         check_options(options)
         start = partial(self.stream, system=system, raw=raw, **options)
-        return answer_in_order(start, pair_up(prompts, images), self._parallel, return_exceptions)
+        return answer_in_order(start, pair_up(prompts, images, videos), self._parallel, return_exceptions)
 
     def choose(
         self,
