@@ -34,8 +34,8 @@ def test_json_has_the_references_answer_under_the_fixed_keys(answers):
     [got] = answers(
         "-m", tiny.checkpoint("smolvlm"), *words, "-p", prompt, "-n", len(case.output_ids), "--precision", "exact"
     )
-    keys = "text finish_reason prompt_ids image_tokens output_ids logprobs forward_passes backend timings reasoning"
-    assert list(got) == keys.split()
+    keys = "text finish_reason prompt_ids image_tokens output_ids logprobs forward_passes backend timings"
+    assert list(got) == [*keys.split(), "reasoning", "confidence"]
     assert list(got["timings"]) == ["load_ms", "preprocess_ms", "encode_ms", "prefill_ms", "decode_ms"]
     assert (got["prompt_ids"], got["output_ids"]) == (case.prompt_ids, case.output_ids)
     assert got["logprobs"] == pytest.approx(case.logprobs, abs=2e-4)
