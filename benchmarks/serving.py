@@ -2,6 +2,8 @@
 
 Both servers get the same requests, one server at a time. Tokens per second count every stream's tokens from the moment
 that all are answering until the first ends, so no prompt is in them. Each figure is a median.
+
+The gaps are those between a stream's tokens, from when another client sends a new picture until its first token.
 """
 
 import argparse
@@ -13,6 +15,7 @@ import socket
 import subprocess
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
@@ -21,6 +24,7 @@ from PIL import Image
 
 VISUM = [sys.executable, "-c", "import sys, visum.cli; sys.exit(visum.cli.main())", "serve"]
 STREAMS = 4
+LONG_ANSWER = 1500  # tokens
 QUESTIONS = ["Describe this image.", "What does the text say?", "Which colours are there?", "Tell a story about it."]
 
 
@@ -32,12 +36,14 @@ def variant(path: Path, number: int) -> str:
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
 
 
-async def token_times(client: httpx.AsyncClient, url: str, question: str, tokens: int) -> list[float]:
+async def token_times(
+    client: httpx.AsyncClient, url: str, question: str, tokens: int, times: list[float] | None = None
+) -> list[float]:
     """When each piece of text came. The client shares the CPU with the server, so it parses none of them."""
     content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": question}]
     request = {"messages": [{"role": "user", "content": content}], "max_tokens": tokens}
     request |= {"stream": True, "temperature": 0, "ignore_eos": True}
-    times = []
+    times = [] if times is None else times
     async with client.stream("POST", "/v1/chat/completions", json=request) as response:
         response.raise_for_status()
         async for events in response.aiter_bytes():
@@ -56,6 +62,22 @@ async def rate(client: httpx.AsyncClient, url: str, streams: int, tokens: int) -
     return sum(start < moment <= end for times in answers for moment in times) / (end - start)
 
 
+async def beside_a_picture(client: httpx.AsyncClient, known: str, new: str) -> tuple[float, float, float]:
+    """A stream's median and worst gap, and the wait of the client that sent the picture, in milliseconds."""
+    times: list[float] = []
+    stream = asyncio.create_task(token_times(client, known, QUESTIONS[3], LONG_ANSWER, times))
+    while len(times) < 4 and not stream.done():
+        await asyncio.sleep(0.01)
+    first = len(times) - 1
+    wait = await wait_ms(client, new, QUESTIONS[0])
+    if stream.done():
+        sys.exit("the stream ended before the other client was answered. Use a smaller picture.")
+    gaps = [1000 * (later - earlier) for earlier, later in pairwise(sorted({*times[first:], time.perf_counter()}))]
+    stream.cancel()
+    await asyncio.wait([stream])
+    return median(gaps), max(gaps), wait
+
+
 async def measure(server: subprocess.Popen[bytes], port: int, arguments: argparse.Namespace) -> dict[str, float]:
     async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as client:
         while not await is_healthy(client):
@@ -72,9 +94,13 @@ async def measure(server: subprocess.Popen[bytes], port: int, arguments: argpars
         for _ in range(arguments.repeats):
             ones.append(await rate(client, url, 1, arguments.tokens))
             fours.append(await rate(client, url, STREAMS, arguments.tokens))
+        new = [variant(arguments.image, arguments.repeats + number) for number in range(arguments.repeats)]
+        paces = [await beside_a_picture(client, url, picture) for picture in new]
     first, second, one, four = map(median, (firsts, seconds, ones, fours))
     figures = {"1 stream, tokens/s": one, f"{STREAMS} streams, tokens/s": four, "batching gain": four / one}
-    return figures | {"first question, ms": first, "second question, ms": second, "cache gain": first / second}
+    figures |= {"first question, ms": first, "second question, ms": second, "cache gain": first / second}
+    names = "median gap beside a picture, ms", "worst gap beside a picture, ms", "first question beside a stream, ms"
+    return figures | dict(zip(names, map(median, zip(*paces, strict=True)), strict=True))
 
 
 async def is_healthy(client: httpx.AsyncClient) -> bool:

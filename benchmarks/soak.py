@@ -3,6 +3,9 @@
 It fails on any 5xx or line in the log, on an answer that differs from the same request's alone and uncached, on a place
 that stays taken, on memory that grows after the first quarter, and on a slow answer beside a costly request or a slow
 end after SIGTERM. The server runs under a cap on its memory. Use a tiny model.
+
+With -m three times, the models share a budget that holds two. Each answer is compared with that of a server that has
+only its model, and memory is measured with all of them unloaded.
 """
 
 import argparse
@@ -16,21 +19,39 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 
 import httpx
 import numpy as np
 from costly_requests import COSTLY, Json, request_for
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
+from protocol_requests import PROTOCOLS
 
 CHAT = "/v1/chat/completions"
 VISUM = [sys.executable, "-c", "import sys, visum.cli; sys.exit(visum.cli.main())"]
 SLOTS, QUEUE, CLIENTS, ROUNDS = 4, 4, 10, 8
 KINDS = {"whole": 8, "streamed": 6, "bad picture": 2, "bad field": 1, "leaves mid-stream": 2, "leaves waiting": 1}
+KINDS |= dict.fromkeys(PROTOCOLS, 2)
+FLAGS = f"--port 0 -t 1 --backend cpu --precision exact -np {SLOTS} --queue {QUEUE} --cache-ram 4".split()
+FLAGS += ["--temp", "0", "--quiet"]  # a checkpoint may ask for sampling
+CACHE_BYTES = 4 << 20
+REFUSED = "refused with 429"
+QUESTION = "What is it?"
 Case = tuple[Json, list[Json]]  # a request, and its answer's tokens
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What a model answers alone and uncached."""
+
+    name: str
+    cases: list[Case]
+    texts: list[str | None]  # to QUESTION, about each picture of `noise`
+    memory_bytes: int
 
 
 def noise(seed: int) -> bytes:
@@ -55,10 +76,23 @@ def tokens_of(response: httpx.Response) -> list[Json]:
     return [token for choice in choices for token in choice["logprobs"]["content"]]
 
 
-def exercise(client: httpx.Client, cases: list[Case], seed: int) -> str:
+def answers_alone(client: httpx.Client, name: str) -> Expected:
+    requests, chat = [request | {"model": name} for request in good_requests()], PROTOCOLS["Chat Completions"]
+    cases = [(r, tokens_of(client.post(CHAT, json=r | {"cache_prompt": False}).raise_for_status())) for r in requests]
+    texts = [chat.ask(client, name, QUESTION, noise(seed), False)[1] for seed in range(6)]
+    return Expected(name, cases, texts, client.get("/props").json()["memory_bytes"] + CACHE_BYTES)
+
+
+def exercise(client: httpx.Client, models: Sequence[Expected], seed: int) -> str:
     chance = random.Random(seed)
-    (kind,), (request, expected) = chance.choices(list(KINDS), list(KINDS.values())), chance.choice(cases)
-    endless = request_for("Go on.", noise(seed), max_tokens=2000, ignore_eos=True)
+    model = chance.choice(models)
+    (kind,), (request, expected) = chance.choices(list(KINDS), list(KINDS.values())), chance.choice(model.cases)
+    endless = request_for("Go on.", noise(seed), max_tokens=2000, ignore_eos=True, model=model.name)
+    if kind in PROTOCOLS:
+        number = chance.randrange(len(model.texts))
+        status, text = PROTOCOLS[kind].ask(client, model.name, QUESTION, noise(number), chance.random() < 0.5)
+        wrong = status == 200 and text != model.texts[number]
+        return f"FAILED: a wrong answer, {kind}" if wrong else _outcome(kind, status, 200)
     if kind == "leaves waiting":
         try:
             response = client.post(CHAT, json=endless, timeout=httpx.Timeout(60, read=chance.uniform(0.001, 0.05)))
@@ -71,7 +105,9 @@ def exercise(client: httpx.Client, cases: list[Case], seed: int) -> str:
         return _outcome(kind, response.status_code, 200)
     if kind == "bad picture":
         broken = chance.choice([noise(seed)[: chance.randrange(9000)], chance.randbytes(300)])
-        return _outcome(kind, client.post(CHAT, json=request_for("Read it.", broken)).status_code, 400)
+        return _outcome(
+            kind, client.post(CHAT, json=request_for("Read it.", broken, model=model.name)).status_code, 400
+        )
     if kind == "bad field":
         return _outcome(kind, client.post(CHAT, json=request | {"top_p": 7}).status_code, 400)
     response = client.post(CHAT, json=request | {"stream": kind == "streamed"})
@@ -82,37 +118,54 @@ def exercise(client: httpx.Client, cases: list[Case], seed: int) -> str:
 
 def _outcome(kind: str, status: int, wanted: int) -> str:
     if status == 429:
-        time.sleep(0.1)
-        return "refused with 429"
+        return REFUSED
     return kind if status == wanted else f"FAILED: status {status}, {kind}"
 
 
 def metrics(client: httpx.Client) -> dict[str, float]:
     families = text_string_to_metric_families(client.get("/metrics").text)
-    return {sample.name: sample.value for family in families for sample in family.samples}
+    totals: Counter[str] = Counter()
+    for sample in (sample for family in families for sample in family.samples):
+        totals[sample.name] += sample.value
+    return totals
 
 
-def settled_megabytes(client: httpx.Client) -> float:
+def settled_megabytes(client: httpx.Client, unloading: Sequence[Expected] = ()) -> float:
     """The server's resident memory, once it is idle."""
+    busy = ["visum_requests_running", "visum_requests_waiting", "visum_job_threads"]
+    busy += ["visum_models_bytes"] if unloading else []
     for _ in range(600):
+        for model in unloading:
+            client.post("/api/generate", json={"model": model.name, "keep_alive": 0})
         values = metrics(client)
-        if values["visum_requests_running"] == values["visum_requests_waiting"] == values["visum_job_threads"] == 0:
-            return values.get("process_resident_memory_bytes", 0) / 2**20
+        if not any(values[name] for name in busy):
+            return values["process_resident_memory_bytes"] / 2**20
         time.sleep(0.1)
-    sys.exit("FAILED: a slot stays taken")
+    sys.exit("FAILED: a slot stays taken, or a model stays loaded")
 
 
-def soak(client: httpx.Client, cases: list[Case], requests: int, growth_mb: float) -> bool:
+def soak(client: httpx.Client, models: Sequence[Expected], requests: int, growth_mb: float) -> bool:
     outcomes: Counter[str] = Counter()
-    memory = []
+    memory, several, most_loaded = [], len(models) > 1, 0.0
+
+    def visit(seed: int) -> str:
+        if (outcome := exercise(client, models, seed)) == REFUSED:
+            time.sleep(1 if several else 0.1)  # or all the requests would be refused during a few loads
+        return outcome
+
     with ThreadPoolExecutor(CLIENTS) as pool:
         for first in range(ROUNDS):
-            outcomes.update(pool.map(lambda seed: exercise(client, cases, seed), range(first, requests, ROUNDS)))
-            memory.append(settled_megabytes(client))
+            for outcome in pool.map(visit, range(first, requests, ROUNDS)):
+                outcomes[outcome] += 1
+                most_loaded = max(most_loaded, metrics(client)["visum_model_loaded"] if several else 1)
+            memory.append(settled_megabytes(client, models if several else ()))
     for outcome, count in outcomes.most_common():
         print(f"{count:6} {outcome}")
     print("Resident MiB after each eighth:", *(f"{megabytes:.1f}" for megabytes in memory))
-    return memory[-1] - memory[1] <= growth_mb and not any(outcome.startswith("FAILED") for outcome in outcomes)
+    if several:
+        print(f"{metrics(client)['visum_model_loads_total']:g} loads, and at most {most_loaded:g} models at once")
+    failed = any(outcome.startswith("FAILED") for outcome in outcomes) or most_loaded > max(len(models) - 1, 1)
+    return memory[-1] - memory[1] <= growth_mb and not failed
 
 
 def post_without_reading(client: httpx.Client, request: Json, *, missing_bytes: int = 0) -> socket.socket:
@@ -191,10 +244,28 @@ def stop_promptly(server: subprocess.Popen[str], client: httpx.Client, wait_seco
     return seconds <= wait_seconds
 
 
+@contextmanager
+def serving(flags: Sequence[str]) -> Iterator[tuple[subprocess.Popen[str], httpx.Client]]:
+    with subprocess.Popen([*VISUM, "serve", *FLAGS, *flags], stderr=subprocess.PIPE, text=True) as server:
+        assert server.stderr
+        try:
+            while not (match := re.search(r"serving .* at (\S+)", line := server.stderr.readline())):
+                if not line:
+                    sys.exit("FAILED: the server did not start")
+                print(line, end="")
+            with httpx.Client(base_url=match[1], timeout=120, trust_env=False) as client:
+                yield server, client
+        finally:
+            server.terminate()
+            print(log := server.stderr.read(), end="")
+    if log or server.returncode:
+        sys.exit("FAILED: the server logged an error, or ended badly")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("-m", "--model", required=True)
+    add("-m", "--model", action="append", required=True, help="repeat it for a budget that holds all but one")
     add("--requests", type=int, default=2000)
     add("--growth-mb", type=float, default=10, help="the allocator's slack (default: 10)")
     add("--costly", action=argparse.BooleanOptionalAction, default=True, help="also send the costly inputs")
@@ -202,24 +273,21 @@ def main() -> int:
     add("--cap-mb", type=int, default=2000, help="of each process's writable memory, by RLIMIT_DATA (default: 2000)")
     arguments = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_DATA, (arguments.cap_mb * 10**6,) * 2)  # the server and its children inherit it
-    flags = f"--port 0 -t 1 --backend cpu --precision exact -np {SLOTS} --queue {QUEUE} --cache-ram 4".split()
-    with subprocess.Popen(
-        [*VISUM, "serve", "-m", arguments.model, *flags], stderr=subprocess.PIPE, text=True
-    ) as server:
-        assert server.stderr
-        try:
-            url = next(match[1] for line in server.stderr if (match := re.search(r"serving .* at (\S+)", line)))
-            with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
-                cases = [(r, tokens_of(client.post(CHAT, json=r | {"cache_prompt": False}))) for r in good_requests()]
-                passed = soak(client, cases, arguments.requests, arguments.growth_mb)
-                if arguments.costly:
-                    passed &= costly_inputs(client, cases[3], arguments.wait_seconds)
-                    passed &= stop_promptly(server, client, arguments.wait_seconds)
-                    print(f"Peak resident MiB: {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024:.0f}")
-        finally:
-            server.terminate()
-            print(log := server.stderr.read(), end="")
-    return int(not passed or bool(log) or server.returncode != 0)
+    flags, models = ["-m", arguments.model[0]], []
+    if len(arguments.model) > 1:
+        for number, path in enumerate(arguments.model):
+            with serving(["-m", path]) as (_, client):
+                models.append(answers_alone(client, f"model-{number}"))
+        flags = [f"--add-model={model.name}={path}" for model, path in zip(models, arguments.model, strict=True)]
+        flags += ["--models-ram", str((sum(model.memory_bytes for model in models) - 1) >> 20)]
+    with serving(flags) as (server, client):
+        models = models or [answers_alone(client, "any")]
+        passed = soak(client, models, arguments.requests, arguments.growth_mb)
+        if arguments.costly:
+            passed &= costly_inputs(client, models[0].cases[3], arguments.wait_seconds)
+            passed &= stop_promptly(server, client, arguments.wait_seconds)
+            print(f"Peak resident MiB: {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024:.0f}")
+    return int(not passed)
 
 
 if __name__ == "__main__":

@@ -53,5 +53,5 @@ def profile_of(model: Model, backends: Backends | None = None) -> Profile:
         mainly_locates=bool(family.grounding and family.grounding.specialist),
         reads_documents=choose_recipe(_Traits(model.name, family), None) is not PLAIN,
         reasons=family.reasoning_markers is not None,
-        calls_tools=getattr(model, "calls_tools", False),
+        calls_tools=model.calls_tools,
     )

@@ -1,6 +1,7 @@
 """`visum serve`."""
 
 import argparse
+import gc
 import math
 import os
 import re
@@ -142,7 +143,10 @@ def _offers(arguments: argparse.Namespace, settings: "Settings", cache_mb: int) 
         progress=sys.stderr.isatty(),
         note=note,
     )
-    return offering.named(wanted) if wanted else offering.on_this_machine()
+    offers = offering.named(wanted) if wanted else offering.on_this_machine()
+    gc.collect()
+    gc.freeze()  # closing a model collects garbage, and all answers pause while that walks the libraries' objects
+    return offers
 
 
 def _named_model(text: str) -> tuple[str, str]:

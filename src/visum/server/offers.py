@@ -1,5 +1,6 @@
 """Finding, fetching and checking a server's models at its start, so that a request has only to load one."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -117,15 +118,15 @@ class Offering:
             context = min(self.context, model._family.decoder.context) if self.context else model.context
             tokens = context if self.context else min(context, _USUAL_TOKENS)
             estimate = estimate_memory(model, self.backends, answers=settings.parallel, tokens=tokens)
-        size, cache_mb = estimate.weights + estimate.answering, self.cache_mb
-        if budget := settings.memory_bytes:
-            if estimate.weights > budget:
-                raise ModelError(
-                    f"{name}: its weights need {estimate.weights >> 20:,} MiB, and all models together may take "
-                    f"{budget >> 20:,} MiB. Raise --models-ram, or choose a smaller or quantised model."
-                )
-            cache_mb = min(cache_mb, int(_SHARE_FOR_CACHES * budget) >> 20)
-            size = min(size + (cache_mb << 20), budget)  # one that takes it all runs alone
+        budget = settings.memory_bytes or sys.maxsize
+        if estimate.weights > budget:
+            raise ModelError(
+                f"{name}: its weights need {estimate.weights >> 20:,} MiB, and all models together may take "
+                f"{budget >> 20:,} MiB. Raise --models-ram, or choose a smaller or quantised model."
+            )
+        size = estimate.weights + estimate.answering
+        cache_mb = min(self.cache_mb, int(_SHARE_FOR_CACHES * budget) >> 20, max(budget - size, 0) >> 20)
+        size = min(size + (cache_mb << 20), budget)  # one that takes it all runs alone
         load = partial(load_on, self.backends, **arguments, context=context, cache_mb=cache_mb)
         hub_name = long_name(wanted.model) if not wanted.name and hub_model(wanted.model) else None
         return Offer(name, replace(profile, context=context), size, defaults, load, hub_name), unsuited

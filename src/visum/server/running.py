@@ -1,8 +1,10 @@
 """Listening, loading and stopping."""
 
 import asyncio
+import ctypes
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -21,6 +23,7 @@ from visum.server.service import Service
 from visum.server.settings import Settings
 
 _LAST_WORDS_SECONDS = 2  # for clients to be told that their answers were stopped
+_M_ARENA_MAX = -8  # from glibc's malloc.h
 _THREAD_SECONDS = 0.5  # for jobs to notice
 
 
@@ -44,6 +47,7 @@ class Server(uvicorn.Server):
 
     def serve_models(self, find: Callable[[], Sequence[Offer]], ready: Callable[[], None]) -> None:
         """The same for models that load when they are asked for by name."""
+        _use_one_heap()
         self._serve_after(lambda: self.service.adopt(find()), ready)
 
     def _serve_after(self, prepare: Callable[[], None], ready: Callable[[], None]) -> None:
@@ -82,6 +86,12 @@ class Server(uvicorn.Server):
             connection.transport.abort()
         await closing
         await asyncio.to_thread(self.service.threads.join, _THREAD_SECONDS)
+
+
+def _use_one_heap() -> None:
+    """glibc gives threads heaps of their own, and each would keep tens of megabytes of a model that has left."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def _listen(host: str, port: int) -> socket.socket:
