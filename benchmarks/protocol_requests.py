@@ -17,6 +17,7 @@ class Protocol:
     body: Callable[[str, str], Json]  # of a text and a PNG in base64
     text: Callable[[Json], str]  # of a whole reply
     piece: Callable[[Json], str]  # of an event
+    raw: bool = False  # it has no chat template and no picture, and so another answer
 
     def ask(self, client: httpx.Client, model: str, text: str, picture: bytes, stream: bool) -> tuple[int, str | None]:
         """The status, and the answer unless there was an error."""
@@ -58,6 +59,13 @@ PROTOCOLS = {
             p["text"] for item in reply["output"] if item["type"] == "message" for p in item["content"]
         ),
         lambda event: event["delta"] if event["type"] == "response.output_text.delta" else "",
+    ),
+    "Completions": Protocol(
+        "/v1/completions",
+        lambda text, picture: {"prompt": f"{text} {picture[200:210]}", "max_tokens": _TOKENS},
+        lambda reply: reply["choices"][0]["text"],
+        lambda event: event["choices"][0]["text"],
+        raw=True,
     ),
     "Messages": Protocol(
         "/v1/messages",

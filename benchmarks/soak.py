@@ -50,7 +50,7 @@ class Expected:
 
     name: str
     cases: list[Case]
-    texts: list[str | None]  # to QUESTION, about each picture of `noise`
+    texts: dict[bool, list[str | None]]  # to QUESTION about each picture of `noise`, by the protocol's `raw`
     memory_bytes: int
 
 
@@ -77,9 +77,11 @@ def tokens_of(response: httpx.Response) -> list[Json]:
 
 
 def answers_alone(client: httpx.Client, name: str) -> Expected:
-    requests, chat = [request | {"model": name} for request in good_requests()], PROTOCOLS["Chat Completions"]
+    requests = [request | {"model": name} for request in good_requests()]
     cases = [(r, tokens_of(client.post(CHAT, json=r | {"cache_prompt": False}).raise_for_status())) for r in requests]
-    texts = [chat.ask(client, name, QUESTION, noise(seed), False)[1] for seed in range(6)]
+    protocols = PROTOCOLS["Chat Completions"], PROTOCOLS["Completions"]
+    texts = {p.raw: [p.ask(client, name, QUESTION, noise(seed), False)[1] for seed in range(6)] for p in protocols}
+    assert None not in (*texts[False], *texts[True])
     return Expected(name, cases, texts, client.get("/props").json()["memory_bytes"] + CACHE_BYTES)
 
 
@@ -89,9 +91,9 @@ def exercise(client: httpx.Client, models: Sequence[Expected], seed: int) -> str
     (kind,), (request, expected) = chance.choices(list(KINDS), list(KINDS.values())), chance.choice(model.cases)
     endless = request_for("Go on.", noise(seed), max_tokens=2000, ignore_eos=True, model=model.name)
     if kind in PROTOCOLS:
-        number = chance.randrange(len(model.texts))
+        number = chance.randrange(len(texts := model.texts[PROTOCOLS[kind].raw]))
         status, text = PROTOCOLS[kind].ask(client, model.name, QUESTION, noise(number), chance.random() < 0.5)
-        wrong = status == 200 and text != model.texts[number]
+        wrong = status == 200 and text != texts[number]
         return f"FAILED: a wrong answer, {kind}" if wrong else _outcome(kind, status, 200)
     if kind == "leaves waiting":
         try:
