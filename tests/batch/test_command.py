@@ -252,7 +252,16 @@ def test_schema_fields_become_columns_and_a_cut_answer_is_an_error():
     assert table()[1] == ["in/000.png", "1", "", "", line["error"]] and "limit of 3 tokens" in line["error"]
 
     assert main([*job, "-n", "80"]) == 0  # with no answer on record, the settings may change
-    assert table() == [["file", "page", "total", "shop", "error"], ["in/000.png", "1", "-5", "'=1+1", ""]]
+    headings, row = table()
+    assert headings[:5] == ["file", "page", "total", "shop", "error"] and row[:5] == [
+        "in/000.png",
+        "1",
+        "-5",
+        "'=1+1",
+        "",
+    ]
+    assert headings[5:] == ["confidence.total", "confidence.shop", "lowest_confidence"]
+    assert list(map(float, row[5:])) == pytest.approx([1, 1, 1])  # the schema left no choice
 
 
 @pytest.mark.filterwarnings("ignore:LocateAnything's weights")

@@ -159,17 +159,25 @@ def bench_report(pair):
 
 
 def batch_lines(locator):
+    from api.thinkers import ALWAYS_OPEN
+    from tiny import clips
+
     Path("empty.png").touch()
+    Path("clip.mp4").write_bytes(clips.lossless(2, 1, 32, 32))
+    qwen = ["-m", tiny.checkpoint("qwen3-vl"), "-p", "Hello"]
     jobs = {
         "text.jsonl": ["-p", "Hello", "-n", 1, "empty.png"],
         "cut.jsonl": ["-p", "Hello", "-n", 1, "-j", '{"type": "object", "required": ["total"]}'],
+        "fields.jsonl": ["-p", "Hello", "-j", '{"const": {"total": 1}}'],
         "boxes.jsonl": ["--task", "ocr", "-n", 22],
+        "thoughts.jsonl": [*qwen, "-n", 4, "--ignore-eos", "--chat-template", ALWAYS_OPEN],
+        "labels.jsonl": [*qwen, "--choices", "yes,no", "clip.mp4"],
     }
     shutil.copy(SURFACE.parent / "samples/v1/receipt.png", "b.png")
     for output, words in jobs.items():
         printed("batch", *locator, "-o", output, *words, "a.png", "b.png")
         for line in Path(output).read_text(encoding="utf-8").splitlines():
-            yield from key_lines("batch line", json.loads(line))
+            yield from key_lines("batch line", json.loads(line), ["confidence", "probabilities"])
         record = json.loads(Path(f"{output}.settings.json").read_text(encoding="utf-8"))
         yield from key_lines("batch settings file", record, ["settings"])
 

@@ -3,7 +3,7 @@
 import csv
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, TextIO
 
 from visum.api.coco import write_coco
@@ -32,20 +32,41 @@ class InOrder:
 
 
 def export_csv(file: TextIO, job: Job, lines: Iterable[Line]) -> None:
-    """A row for each line, or for each object that was located. `lines` is read twice under a schema."""
+    """A row for each line, or for each object that was located. `lines` is read several times."""
     if job.locates:
         names, rows = ["label", "x1", "y1", "x2", "y2", "finish_reason"], _object_rows
+    elif job.choices:
+        names, rows = list(job.choices), _label_rows
     elif "schema" in job.options:
         names, rows = _schema_fields(job, lines), _field_rows
     else:
         names, rows = ["text", "finish_reason"], _text_rows
+    keys = {key for line in lines for key in line}
+    times = ["start", "end"] if "start" in keys else []
+    verdict = ["best", "coverage"] if job.choices else []
+    rated = names if "confidence" in keys else []
+
+    # A field's heading never depends on the files or on the release, so the columns that may be absent give way.
+    own = {*_OWN_COLUMNS, *verdict}
+    taken = {*own, *names}
+    answers = [free_name(name, "answer.", taken) if name in own else name for name in names]
+    taken |= set(answers)
+    ratings = [*(f"confidence.{name}" for name in rated), *(["lowest_confidence"] if rated else [])]
+    headings = ["file", "page", *(free_name(name, "video.", taken) for name in times), *verdict, *answers, "error"]
+
     file.write("\N{BYTE ORDER MARK}")  # without it, Excel reads the file in the system's code page
     table = csv.writer(file)
-    headings = [f"answer.{name}" if name in _OWN_COLUMNS else name for name in names]
-    table.writerow(map(_cell, ["file", "page", *headings, "error"]))
+    table.writerow(map(_cell, [*headings, *(free_name(name, "answer.", taken) for name in ratings)]))
     for line in lines:
         for row in rows(line) if "text" in line else [{}]:
-            table.writerow(map(_cell, [line["file"], line["page"], *map(row.get, names), line.get("error")]))
+            cells = [*map(line.get, ["file", "page", *times, *verdict]), *map(row.get, names), line.get("error")]
+            table.writerow(map(_cell, [*cells, *(_confidences(line, rated) if rated else ())]))
+
+
+def free_name(name: str, prefix: str, taken: Container[str]) -> str:
+    while name in taken:
+        name = prefix + name
+    return name
 
 
 def export_coco(file: TextIO, lines: Iterable[Line], phrases: Iterable[str] = ()) -> None:
@@ -75,6 +96,10 @@ def _object_rows(line: Line) -> Iterator[dict[str, Any]]:
         yield {"label": found.get("label"), **dict(place), "finish_reason": line["finish_reason"]}
 
 
+def _label_rows(line: Line) -> Iterator[dict[str, Any]]:
+    yield line["probabilities"]
+
+
 def _field_rows(line: Line) -> Iterator[dict[str, Any]]:
     answer = json.loads(line["text"])
     yield answer if isinstance(answer, dict) else {"answer": answer}
@@ -87,6 +112,18 @@ def _schema_fields(job: Job, lines: Iterable[Line]) -> list[str]:
         if "text" in line:
             names |= dict.fromkeys(next(_field_rows(line)))
     return list(names)
+
+
+def _confidences(line: Line, fields: list[str]) -> list[float | None]:
+    """That of each field's least certain value, and then the row's."""
+    lowest: dict[str, float] = {}
+    known, is_object = set(fields), line.get("text", "").lstrip().startswith("{")
+    for path, confidence in line.get("confidence", {}).items():
+        # `items[0].price` belongs to `items`, and `[0]` to an answer that is no object.
+        starts = (path[: step.start()] for step in reversed(list(re.finditer(r"[.[]|\Z", path))))
+        field = next(filter(known.__contains__, starts), "") if is_object else "answer"
+        lowest[field] = min(confidence, lowest.get(field, confidence))
+    return [*map(lowest.get, fields), min(lowest.values(), default=None)]
 
 
 def _cell(value: object) -> str:

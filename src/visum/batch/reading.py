@@ -37,9 +37,10 @@ class ReadJob:
     def check(self, model: Model) -> None:
         self._reader = self.reading.begin(model)
 
-    def answer_page(self, model: Model, runner: Runner, open_document: Callable[[], Document], page: int) -> Line:
+    def answer_item(self, model: Model, runner: Runner, open_document: Callable[[], Document], item: Item) -> Line:
+        assert item.page
         reader = self._reader(runner)
-        read = reader.read(open_document, page)
+        read = reader.read(open_document, item.page)
         return read.as_json() | {"written": read._written, "dpi": reader.dpi, "dpi_given": self.reading.dpi is not None}
 
 

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO, Self, TextIO
 
 from filelock import FileLock, Timeout
 
+from visum.batch.footage import VIDEO_SETTINGS
 from visum.batch.job import Line
 from visum.batch.storage import check_target, replacing, sync_folder, writing
 from visum.documents.disk_set import DiskMap, DiskSet
@@ -40,7 +41,7 @@ class Results:
         self.files = DiskMap()  # for the path of each file with an answer: its name, and its SHA-256 if that is known
         self._record: dict[str, Any] = {"format": FORMAT, "version": VERSION, "settings": {}, "exports": []}
         self._whole_bytes = 0  # of the lines before a torn one
-        self._any_cut_short = False
+        self._any_cut_short = self._any_video = False
 
     def __enter__(self) -> Self:
         with ExitStack() as resources, writing(self._name):
@@ -64,6 +65,7 @@ class Results:
                         self.files.add(line["path"], (line["file"], line.get("sha256") or contents.get(line["path"])))
                     self.answered.add((line["path"], line["page"]))
                     self._any_cut_short |= line.get("finish_reason") == "length"
+                    self._any_video |= "start" in line
             self._resources = resources.pop_all()
         return self
 
@@ -87,6 +89,11 @@ class Results:
                     )
                 self._whole_bytes = file.tell()
 
+    @property
+    def predates_videos(self) -> bool:
+        """Whether a release that passed over videos began the job."""
+        return bool(self.answered) and not self._record.get("reads_videos")
+
     def check_settings(self, settings: Mapping[str, Any]) -> None:
         """They may differ from the recorded ones only while there is no answer that they could have changed."""
         old = self._record["settings"]
@@ -95,6 +102,7 @@ class Results:
             name for name in {*old, *settings} if json.dumps(old.get(name)) != json.dumps(settings.get(name))
         )
         changed = [name for name in changed if name not in _ADDED_SETTINGS or (name in old and name in settings)]
+        changed = [name for name in changed if name not in VIDEO_SETTINGS or self._any_video]
         # An answer that ended by itself is the same under a higher limit, which those cut short by a schema need.
         if 0 < old.get("max_tokens", 0) < settings.get("max_tokens", 0) and not self._any_cut_short:
             changed.remove("max_tokens")
@@ -107,7 +115,9 @@ class Results:
     def begin(self, settings: Mapping[str, Any], revise: Callable[[Line], Line | None]) -> None:
         """Record the settings, drop a torn last line, and put in each line's place what `revise` gives for it."""
         self.check_settings(settings)
-        if not self.answered or settings.get("max_tokens") != self._record["settings"].get("max_tokens"):
+        if not self.answered:
+            self._write_record(settings=settings, reads_videos=True)
+        elif any(settings.get(name) != self._record["settings"].get(name) for name in ("max_tokens", *VIDEO_SETTINGS)):
             self._write_record(settings=settings)
         with writing(self._name):
             if any(revise(line) != line for line in self):

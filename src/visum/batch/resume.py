@@ -108,7 +108,8 @@ class Remaining:
             retried = (path, page) in self._keys or (path, None) in self._keys
             overwritten = path in self._stale or self._answered_as.get(path) not in (None, path)
             replaced = overwritten or path in self._moved or not os.path.lexists(path)
-            return None if retried or replaced or (page is None and path in self._listing.visited) else line
+            whole_file = page is None or "start" in line  # a video may now be cut into other stretches
+            return None if retried or replaced or (whole_file and path in self._listing.visited) else line
         if new_path := self._moved.get(path):
             file, sha256 = self._listing.files.get(new_path)
             return line | {"file": file, "path": new_path, "sha256": sha256}

@@ -17,6 +17,8 @@ _SECONDS_BETWEEN_LOG_LINES = 60
 
 
 def _named_error(line: Line) -> str:
+    if "start" in line:
+        return f"{line['file']}, from {line['start']} to {line['end']} s: {line['error']}"
     if line["file"] in line["error"]:
         return str(line["error"])
     page = f", page {line['page']}" if (line["page"] or 1) > 1 else ""

@@ -1,14 +1,17 @@
-"""`visum batch`: an answer for every picture and page in some folders, in a file that a later run continues."""
+"""`visum batch`: an answer for every picture, page and video in some folders, in a file that a later run continues."""
 
 import argparse
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import visum
 from visum.cli import flags, jobs
+from visum.cli.choices import take_choices
 from visum.cli.pictures import MEDIA_MARKER, RAW_MARKER
 from visum.cli.terminal import exit_on_interrupt, note
+from visum.cli.videos import add_frame_flags, seconds, video_settings
 from visum.grounding.query import TASKS
 
 if TYPE_CHECKING:
@@ -24,13 +27,28 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s -m MODEL (-p TEXT | --locate PHRASE) -o FILE [options] PATH..."
     parser.epilog = "The same command continues an interrupted job and retries its failures."
     jobs.add_input_flags(parser, "144")
+    add = parser.add_argument_group("videos").add_argument
+    videos = "whether to take those in folders; all adds Live Photos' clips, and plays GIFs (default: on)"
+    add("--videos", type=str.lower, choices=["on", "off", "all"], help=videos)
+    add("--segment", type=seconds, metavar="SECONDS", help="a line for each stretch of this length, with its times")
+    add_frame_flags(add)
     add = parser.add_argument_group("results").add_argument
-    add("-o", "--output", type=Path, required=True, metavar="FILE", help="JSON Lines, one for each picture or page")
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help="JSON Lines, one for each picture, page or video",
+    )
     add("--csv", type=Path, metavar="FILE", help="also export a table, with a column for each field of a schema")
     add("--coco", type=Path, metavar="FILE", help="also export what was located as COCO annotations")
     add("--sidecar", action="store_true", help="also write each answer as photo.txt beside its picture, for training")
     add("--sidecar-prefix", metavar="TEXT", help="what each of those begins with, such as a trigger word")
     flags.add_prompt_flags(parser)
+    add = parser.add_argument_group("classifying").add_argument
+    labels = "give each label's probability as the answer to the prompt; several words, or one with commas"
+    add("--choices", nargs="+", action="append", metavar="LABEL", help=labels)
     add = parser.add_argument_group("locating, in place of a prompt").add_argument
     add("--locate", action="append", default=[], metavar="PHRASE", help="what to find; repeatable")
     add("--task", type=str.lower, choices=TASKS, help="as in `visum locate` (default: detect)")
@@ -49,18 +67,26 @@ def _execute(arguments: argparse.Namespace) -> int:
     from visum.batch.results import Results
     from visum.batch.resume import Listing, Remaining
     from visum.batch.tally import Tally
+    from visum.batch.video_inputs import InputsWithVideos
 
     job, load = _job(arguments), jobs.load_settings(arguments)
     _check_formats(arguments)
     results = Results(arguments.output)
     exports = [path for path in (arguments.csv, arguments.coco) if path]
-    inputs = jobs.find_inputs(arguments, load, [*results.own_files, *exports])
+    kind = partial(InputsWithVideos, footage=job.footage, locates=job.locates)
+    inputs = jobs.find_inputs(arguments, load, [*results.own_files, *exports], kind)
 
     with results:
         if len({results.check_export(path) for path in exports}) < len(exports):
             raise visum.RequestError("--csv and --coco name the same file. Give each its own.")
-        if not (listing := Listing(inputs)):
-            raise visum.RequestError(jobs.NO_INPUT)
+        inputs.predates_videos = results.predates_videos
+        listing = Listing(inputs)
+        for message in inputs.messages():
+            note(f"warning: {message}")
+        if not listing:
+            raise visum.RequestError(
+                "the paths hold no picture, PDF or video that is neither hidden nor passed over. Check them."
+            )
         sidecars = _sidecars(arguments, job, listing, results)
         remaining, settings = Remaining(listing, results), jobs.identify(arguments.ray, job, load)
         results.check_settings(settings)
@@ -86,23 +112,30 @@ def _execute(arguments: argparse.Namespace) -> int:
 
 
 def _job(arguments: argparse.Namespace) -> "Job":
+    from visum.batch.footage import Footage
     from visum.batch.job import Job, make_job
     from visum.media.pages import DEFAULT_DPI
 
     prompt, system = flags.read_prompt(arguments)
     locates = bool(arguments.locate or arguments.task)
     if locates == (prompt is not None):
+        if arguments.choices and not locates:
+            arguments.refuse("--choices needs the question that the labels answer. Give it with -p.")
         arguments.refuse("give either a prompt (-p or -f) or something to find (--locate or --task).")
     if arguments.coco and not locates:
         arguments.refuse("--coco exports boxes and points, so it needs --locate or --task.")
     if arguments.sidecar and locates:
         arguments.refuse("--sidecar writes captions, so it needs a prompt. Export boxes with --coco.")
+    if arguments.sidecar and arguments.segment is not None:
+        arguments.refuse("--sidecar writes one caption for each file, and --segment gives several. Leave one out.")
     if arguments.sidecar_prefix is not None and not arguments.sidecar:
         arguments.refuse("--sidecar-prefix needs --sidecar.")
     dpi = DEFAULT_DPI if arguments.dpi is None else arguments.dpi
     options = flags.generation_options(arguments)
+    choices = take_choices(arguments)
+    footage = Footage(arguments.videos, arguments.segment, **video_settings(arguments))
     if prompt is None:
-        return make_job(arguments.locate, arguments.task or "detect", system, dpi, options)
+        return make_job(arguments.locate, arguments.task or "detect", system, dpi, options, choices, footage)
 
     raw = RAW_MARKER in prompt
     if raw and system is not None:
@@ -110,7 +143,8 @@ def _job(arguments: argparse.Namespace) -> "Job":
     before, *after = prompt.replace(RAW_MARKER, MEDIA_MARKER).split(MEDIA_MARKER)
     if len(after) > 1:
         raise visum.RequestError(f"the prompt has {len(after)} markers, and each answer has one picture. Keep one.")
-    return Job((before, None, *after) if after else (None, before), options, system, raw, dpi=dpi)
+    parts = (before, None, *after) if after else (None, before)
+    return Job(parts, options, system, raw, dpi=dpi, choices=choices, footage=footage)
 
 
 def _sidecars(arguments: argparse.Namespace, job: "Job", listing: "Listing", results: "Results") -> "Sidecars | None":

@@ -2,9 +2,9 @@
 
 import argparse
 import os
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import visum
 from visum.cli import flags
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from visum.documents.inputs import Inputs
     from visum.families.base import Family
 
-NO_INPUT = "the paths hold no picture or PDF that is not hidden. Check them."
+Found = TypeVar("Found", bound="Inputs")
 
 
 def add_input_flags(parser: argparse.ArgumentParser, default_dpi: str) -> None:
@@ -43,17 +43,15 @@ def load_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def find_inputs(
-    arguments: argparse.Namespace, load: dict[str, Any], outputs: Iterable[Path], *, figures: bool = True
-) -> "Inputs":
+    arguments: argparse.Namespace, load: dict[str, Any], outputs: Iterable[Path], kind: Callable[..., Found]
+) -> Found:
     """It also checks the cluster, since only here is it known whether the word after --ray names one."""
-    from visum.documents.inputs import Inputs
-
     if arguments.ray not in (None, "local", "auto") and (":" not in arguments.ray or os.path.lexists(arguments.ray)):
         arguments.paths.append(arguments.ray)  # `--ray scans/` names no address
         arguments.ray = "local"
     if not (arguments.paths or arguments.files_from):
         arguments.refuse("there is no input. Name files or folders, or a list of them with --files-from.")
-    inputs = Inputs(arguments.pages, exclude=[*outputs, *arguments.files_from], figures=figures)
+    inputs = kind(arguments.pages, exclude=[*outputs, *arguments.files_from])
     for path in arguments.paths:
         inputs.add(path)
     for listing in arguments.files_from:

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -65,9 +66,10 @@ def _execute(arguments: argparse.Namespace) -> int:
     from visum.batch.resume import Listing, Remaining
     from visum.batch.tally import Tally
     from visum.documents.forms import FORMS
+    from visum.documents.inputs import Inputs
 
     load = jobs.load_settings(arguments) | {"model": DEFAULT_MODEL if arguments.model is None else arguments.model}
-    inputs = jobs.find_inputs(arguments, load, [], figures=False)
+    inputs = jobs.find_inputs(arguments, load, [], partial(Inputs, figures=False))
     output = None if arguments.output in (None, "-") else Path(arguments.output).expanduser()
     form = FORMS[arguments.to or (output and form_of(output)) or "markdown"]
     if arguments.review:
@@ -81,7 +83,7 @@ def _execute(arguments: argparse.Namespace) -> int:
     shared = {name: load[name] for name in ("threads", "precision", "backend", "device", "parallel")}
     job = ReadJob(Reading(recipe, arguments.dpi, options, layout, shared | {"progress": os.isatty(2)}))
     if not (listing := Listing(inputs)):
-        raise visum.RequestError(jobs.NO_INPUT)
+        raise visum.RequestError("the paths hold no picture or PDF that is not hidden. Check them.")
     unopened = 0
     for error in filter(None, (item.error for item in listing)):
         note(error)

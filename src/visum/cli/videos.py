@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from collections.abc import Callable
 from typing import Any
 
 
@@ -12,6 +13,11 @@ class VideoName(str):
 def add_video_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("video").add_argument
     add("--video", action="append", dest="image", type=VideoName, metavar="FILE", help="a clip; repeat it for several")
+    add_frame_flags(add)
+
+
+def add_frame_flags(add: Callable[..., argparse.Action]) -> None:
+    """What `video_settings` reads."""
     add("--fps", "--video-fps", type=float, metavar="N", help="frames to sample a second (default: the model's)")
     add("--max-frames", type=int, metavar="N", help="the most frames of each clip (default: the model's)")
     add("--start", type=seconds, metavar="TIME", help="where in each clip to begin, as in 90 or 1:30")
