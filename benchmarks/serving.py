@@ -4,6 +4,7 @@ Both servers get the same requests, one server at a time. Tokens per second coun
 that all are answering until the first ends, so no prompt is in them. Each figure is a median.
 
 The gaps are those between a stream's tokens, from when another client sends a new picture until its first token.
+That stream does not speculate, so each of its tokens is a step.
 """
 
 import argparse
@@ -37,12 +38,12 @@ def variant(path: Path, number: int) -> str:
 
 
 async def token_times(
-    client: httpx.AsyncClient, url: str, question: str, tokens: int, times: list[float] | None = None
+    client: httpx.AsyncClient, url: str, question: str, tokens: int, times: list[float] | None = None, **fields: object
 ) -> list[float]:
     """When each piece of text came. The client shares the CPU with the server, so it parses none of them."""
     content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": question}]
     request = {"messages": [{"role": "user", "content": content}], "max_tokens": tokens}
-    request |= {"stream": True, "temperature": 0, "ignore_eos": True}
+    request |= {"stream": True, "temperature": 0, "ignore_eos": True} | fields
     times = [] if times is None else times
     async with client.stream("POST", "/v1/chat/completions", json=request) as response:
         response.raise_for_status()
@@ -65,7 +66,7 @@ async def rate(client: httpx.AsyncClient, url: str, streams: int, tokens: int) -
 async def beside_a_picture(client: httpx.AsyncClient, known: str, new: str) -> tuple[float, float, float]:
     """A stream's median and worst gap, and the wait of the client that sent the picture, in milliseconds."""
     times: list[float] = []
-    stream = asyncio.create_task(token_times(client, known, QUESTIONS[3], LONG_ANSWER, times))
+    stream = asyncio.create_task(token_times(client, known, QUESTIONS[3], LONG_ANSWER, times, speculate=False))
     while len(times) < 4 and not stream.done():
         await asyncio.sleep(0.01)
     first = len(times) - 1

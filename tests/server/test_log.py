@@ -39,6 +39,7 @@ def test_an_answers_line(server, log):
 
 def test_a_refusal_that_quotes_the_request_and_a_path_that_breaks_lines(server, log):
     assert SECRET in server.chat(logit_bias={SECRET: 1}).text
+    log(1)
     server.get("/a%0Ab%20200%1B[0m")
     assert log(2) == [
         f"127.0.0.1 POST {CHAT} 400 model=mine total_ms error=invalid_request_error param=logit_bias",
