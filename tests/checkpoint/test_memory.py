@@ -90,7 +90,7 @@ def test_it_is_refused_before_the_download_and_a_file_of_the_repository_is_named
     allow(need(both_types(hub.folder)[1]))
     assert "Try -hf user/Tiny:q8_0 " in refusal("hf:user/Tiny:f32")
     assert hub.fetched == []
-    assert main(["info", "-hf", "user/Tiny:f32"]) == 0
+    assert main(["pull", "hf:user/Tiny:f32"]) == 0
     assert "Try -hf user/Tiny:q8_0 " in refusal("hf:user/Tiny:f32")  # from the cache
     load("hf:user/Tiny:q8_0")
     hub.online = False

@@ -42,7 +42,7 @@ def pair_up(prompts: Any, images: Any, videos: Any) -> Iterator[Question]:
     if len(uneven := set(counts.values()) - {1}) > 1:
         raise _uneven(f"the lists have {' and '.join(map(str, sorted(uneven)))} entries")
     if "images" in shared:
-        shared["images"] = [read_image(image) for image in as_list(shared["images"])]
+        shared["images"] = [one if isinstance(one, Video) else read_image(one) for one in as_list(shared["images"])]
     return (shared | row for row in _rows(columns)) if columns else iter([shared])
 
 
