@@ -94,9 +94,13 @@ def test_a_cluster_gives_the_local_results_though_a_worker_is_killed(cluster, en
 
 @needs_ray
 def test_without_an_address_a_local_ray_starts(environment):
-    save_pictures("in", 5)
-    assert main(words("in", output="local.jsonl")) == 0
-    with start(words("--ray", "in"), env=environment) as job:
+    from tiny import clips
+
+    save_pictures("in", 2)
+    Path("in/clip.mp4").write_bytes(clips.lossless(6, 1, 32, 32))
+    labelling = ["-n", "-1", "--choices", "yes,no", "--segment", "2"]
+    assert main(words("in", *labelling, output="local.jsonl")) == 0
+    with start(words(*labelling, "--ray", "in"), env=environment) as job:
         try:
             assert "5 answered, 0 failed" in job.communicate(timeout=PATIENCE)[1]
         finally:

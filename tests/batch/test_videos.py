@@ -140,6 +140,7 @@ def test_gifs_and_live_photos_stay_pictures_unless_asked():
     stills = {"000.png": False, "IMG_1.JPG": False, "talk.jpg": False, "loop.gif": False}
     taken, said = found()
     assert taken == stills | {"talk.mp4": True} and "in/IMG_1.MOV is passed over: a Live Photo" in said
+    assert "GIF" not in said and "in/loop.gif is read as a picture" in found(segment=1)[1]
     assert found(videos="all") == (stills | {"talk.mp4": True, "IMG_1.MOV": True, "loop.gif": True}, "")
     assert found(videos="off") == (stills, "")
 

@@ -25,6 +25,7 @@ class InputsWithVideos(Inputs):
         self.predates_videos = False  # the job was begun by a release that passed over them
         self._left_out: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
+        self._still_gif: str | None = None
 
     def messages(self) -> Iterator[str]:
         """Of the files met so far."""
@@ -32,6 +33,8 @@ class InputsWithVideos(Inputs):
             first = self._examples[reason]
             which = f"the video {first} is" if count == 1 else f"{count:,} videos, such as {first}, are"
             yield f"{which} passed over: {reason}"
+        if self._still_gif and self._footage.asked_for:
+            yield f"a GIF such as {self._still_gif} is read as a picture, its first frame. --videos all plays it."
 
     def _takes(self, name: str) -> bool:
         if not self._footage.is_video(name):
@@ -57,6 +60,7 @@ class InputsWithVideos(Inputs):
 
     def _items(self, name: str, path: str) -> Iterator[Item]:
         if not self._footage.is_video(name):
+            self._still_gif = self._still_gif or (name if name.lower().endswith(".gif") else None)
             yield from super()._items(name, path)
             return
         try:
