@@ -29,7 +29,7 @@ def with_schema_shown(prompt: Prompt, options: Options, raw: bool) -> list[Messa
     return messages
 
 
-def describe(schema: _Node) -> str:
+def describe(schema: _Node, *, fields_only: bool = False) -> str:
     """A line for each field, with those of an object indented below it. Given the JSON, small models copy from it."""
     lines: list[str] = []
     listed: set[int] = set()  # an object's fields are listed once, which also ends a recursive schema
@@ -47,10 +47,10 @@ def describe(schema: _Node) -> str:
                 fields += [(depth + 1, key, value) for key, value in part["properties"].items()]
         if depth < 0:
             opening = "Answer in JSON, with these fields:" if fields else f"Answer in JSON{hint}."
-            lines += filter(None, [description, opening])
+            lines += [] if fields_only else filter(None, [description, opening])
         else:
             lines.append(f"{'  ' * depth}- {name}{': ' * bool(description)}{description}{hint}")
-        length += len(lines[-1])
+        length += len(lines[-1]) if lines else 0
         stack += reversed(fields)
     return "\n".join(lines)
 

@@ -52,6 +52,8 @@ def render_thinking(
     try:
         *parts, last = render(family, template, messages, images, system, raw, default_system, arguments, options)
     except ModelError as error:
+        if not given and "tools" in options:  # a template may walk their schemas
+            raise RequestError(f"with these tools, {error}") from error
         if not given:
             raise
         raise RequestError(f"with the template arguments {', '.join(given)}, {error}") from error

@@ -22,7 +22,7 @@ from visum.server.question import Question
 from visum.server.served import Served
 from visum.server.service import Service
 from visum.server.tickets import Ticket
-from visum.server.trial import try_constraint
+from visum.server.trial import try_constraint, try_tools
 
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
@@ -99,6 +99,8 @@ async def _submit(service: Service, served: Served, question: Question, ticket: 
         if field := constraint_field(question.options):
             with blaming(field):
                 try_constraint(options, limits.COMPILE_SECONDS)
+        with blaming("tools"):
+            try_tools(options, served.model.calls_tools, limits.COMPILE_SECONDS)
         with attachments.decoded():
             drafting = with_draft(options, page_draft(options, attachments.text_layers))
             return [

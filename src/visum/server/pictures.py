@@ -1,7 +1,6 @@
 """A request's pictures and videos: gathered as files before it queues, and decoded once it has a slot."""
 
 import asyncio
-import base64
 import io
 import math
 import threading
@@ -16,6 +15,7 @@ from urllib.parse import unquote
 
 from visum.errors import ImageError
 from visum.media.clip import Clip
+from visum.media.data_urls import from_base64
 from visum.media.files import detect_format
 from visum.media.pages import DEFAULT_DPI, Document, PageRanges, check_dpi, parse_pages
 from visum.media.pixels import Pixels
@@ -229,19 +229,9 @@ async def content_of(url: str, name: str, settings: Settings, ticket: Ticket, de
         if not header.lower().endswith("base64"):
             raise ImageError(f"{name} is a data URL without base64. Write it as data:image/png;base64,...")
     try:
-        return await asyncio.to_thread(_from_base64, url)
+        return await asyncio.to_thread(from_base64, url)
     except ValueError:
         raise ImageError(f"{name} is not valid base64. Write it as data:image/png;base64,...") from None
-
-
-def _from_base64(given: str) -> bytes:
-    text = given.encode("ascii")
-    if b"%" in text:  # `unquote` would make an object of each escape
-        for character in b"+/= \t\r\n":
-            for spelling in (b"%%%02X", b"%%%02x"):
-                text = text.replace(spelling % character, bytes([character]))
-    text = text.translate(None, b" \t\r\n").rstrip(b"=")
-    return base64.b64decode(text + b"=" * (-len(text) % 4), b"-_", validate=True)
 
 
 async def _read_file(root: Path, given: str, name: str, ticket: Ticket) -> bytes:

@@ -37,7 +37,7 @@ class CallFormat:
     in_text: bool = False  # some templates leave it to the turn's text to spell the calls
 
 
-# For a model that has no format of its own, and for calls in its history.
+# For a model that has no format of its own.
 PLAIN = CallFormat(head=('{"name": "', '", "arguments": {'), tail="}}", gap=None)
 HERMES = replace(
     PLAIN,

@@ -100,10 +100,13 @@ def _with_tokens(library: tokenizers.Tokenizer, listed: Entries, special_texts: 
     for text in special_texts:
         if text in wanted or library.token_to_id(text) is not None:
             wanted[text] = wanted.get(text, {}) | {"special": True}
+    byte_level = Pipeline.of(library).byte_level
     for text, flags in wanted.items():
         # Checkpoints often fail to mark <|...|> as special. GGUF files do mark it, and the two must agree.
         if flags["special"] or (text.startswith("<|") and text.endswith("|>")):
             wanted[text] = flags | {"special": True, "normalized": False}
+        elif byte_level and text.startswith("<") and text.endswith(">"):  # a guard must hold in <tool_call> too
+            wanted[text] = flags | {"normalized": False}
     if wanted == held:
         return library
     # Before version 0.23, a token that is added again is still matched with its old flags too.

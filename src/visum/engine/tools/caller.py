@@ -1,6 +1,7 @@
 """The tool calls in an answer that is being written."""
 
 import hashlib
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -107,5 +108,13 @@ class Caller:
         from visum.engine.tools.grammar import call_grammar
 
         tokens = {text: token for token, text in self._tokens.items()}
-        grammar = call_grammar(self._form, tokens, self._functions, parallel=self._parallel)
-        return Constraint(grammar, self._family, self._vocabulary, also_ends=self._stop)
+
+        def compiled(*, loose: bool) -> Constraint:
+            grammar = call_grammar(self._form, tokens, self._functions, parallel=self._parallel, loose=loose)
+            return Constraint(grammar, self._family, self._vocabulary, also_ends=self._stop)
+
+        try:
+            return compiled(loose=False)
+        except RequestError:  # limits that compile one by one can be too much together
+            warnings.warn("the tools' patterns, lengths and ranges are too intricate to enforce.", stacklevel=2)
+            return compiled(loose=True)

@@ -22,8 +22,9 @@ from visum.engine.tools.subschemas import (
 )
 from visum.text.call_formats import CallFormat
 
-# Past these, a value is any value. llguidance recurses along a chain of rules, and a long one overflows its stack.
+# Past these limits a value is any value. The outermost are counted first.
 MOST_VALUES_EACH, MOST_VALUES = 1000, 20_000
+MOST_CONTAINERS = 200  # of a function. llguidance recurses along a chain of rules, and a long one overflows its stack
 _MOST_IN_ANY_ORDER = 64  # the bits in a rule's parameter
 _MOST_ITEMS = 1000
 _ANY: Subschema = {}
@@ -39,17 +40,24 @@ _ANY_TEXT = "/(?s:.*)/"
 class _Function:
     root: Subschema
     values_left: int = MOST_VALUES_EACH
+    containers_left: int = MOST_CONTAINERS
 
 
 def call_grammar(
-    form: CallFormat, tokens: Mapping[str, int], functions: Sequence[Mapping[str, Any]], *, parallel: bool
+    form: CallFormat,
+    tokens: Mapping[str, int],
+    functions: Sequence[Mapping[str, Any]],
+    *,
+    parallel: bool,
+    loose: bool = False,
 ) -> str:
-    """`tokens` has the id of each of the format's."""
-    return _Grammar(form, tokens).source(functions, parallel)
+    """`tokens` has the id of each of the format's. With `loose`, a string or a number has no limits of its own."""
+    return _Grammar(form, tokens, loose).source(functions, parallel)
 
 
 class _Grammar:
-    def __init__(self, form: CallFormat, tokens: Mapping[str, int]) -> None:
+    def __init__(self, form: CallFormat, tokens: Mapping[str, int], loose: bool) -> None:
+        self._loose = loose
         self._form, self._notation, self._tokens = form, form.notation, tokens
         self._lines: list[str] = []
         self._names: dict[str, str] = {}  # by their bodies
@@ -61,7 +69,7 @@ class _Grammar:
         form, call = self._form, self._rule(*map(self._call, functions))
         while self._unwritten:
             name, schema, function = self._unwritten.popleft()
-            bodies = (body for choice in choices_of(schema, function.root) for body in self._bodies(choice, function))
+            bodies = (body for choice in self._choices(schema, function) for body in self._bodies(choice, function))
             self._lines.append(f"{name}: {' | '.join(dict.fromkeys(bodies))}")
         more = f"({_literal(form.list_comma)} {call})*" if parallel and form.list_comma else ""
         start = block = self._rule(f"{self._text(form.opening)} {call} {more} {self._text(form.closing)}")
@@ -72,19 +80,23 @@ class _Grammar:
 
     def _call(self, definition: Mapping[str, Any]) -> str:
         form, function = self._form, _Function(definition.get("parameters") or {"properties": {}})
-        choices = choices_of(function.root, function.root)
+        choices = self._choices(function.root, function)
         arguments = self._rule(*(self._members(choice, function, outermost=True) for choice in choices))
         call_id = f"{self._text(form.id_token)} /[a-zA-Z0-9]{{9}}/" if form.id_token else ""
         name = _literal(form.head[0] + definition["name"])
         return f"{name} {call_id} {self._text(form.head[1])} {arguments} {self._text(form.tail)}"
 
+    def _choices(self, schema: Any, function: _Function) -> list[Subschema]:
+        choices = choices_of(schema, function.root) if self._values_left >= 0 else [_ANY]
+        self._values_left -= len(choices) - 1
+        return choices
+
     def _members(self, choice: Subschema, function: _Function, *, outermost: bool = False) -> str:
         """What stands between an object's braces. Keys that it does not list need its leave."""
         required = dict.fromkeys((key for key in listed(choice, "required") if isinstance(key, str)), _ANY)
         schemas = {key: schema for key, schema in (required | properties_of(choice)).items() if schema is not False}
-        if len(schemas) > min(function.values_left, self._values_left):
+        if not self._spend(function, len(schemas)):
             schemas, choice = {}, _ANY
-        self._spend(function, len(schemas))
         free = "patternProperties" in choice or not (schemas or (outermost and "properties" in choice))
         others = choice.get("additionalProperties", free)
 
@@ -141,15 +153,16 @@ class _Grammar:
         return [self._of_kind(choice, kind, function) for kind in kinds_of(choice)]
 
     def _of_kind(self, choice: Subschema, kind: str, function: _Function) -> str:
+        limits = _ANY if self._loose else choice
         match kind:
             case "string" if self._notation.quote:
-                quote, limited = self._text(self._notation.quote), leaves.bare_string(choice)
+                quote, limited = self._text(self._notation.quote), leaves.bare_string(limits)
                 return f"{quote} {self._terminal(limited or _ANY_TEXT)} {quote}"
             case "string":
                 free = _PYTHON_STRING if self._notation.python_strings else _JSON_STRING
-                return self._rule(leaves.json_string(choice) or free)
+                return self._rule(leaves.json_string(limits) or free)
             case "number" | "integer":
-                return self._rule(leaves.number(choice, kind) or _NUMBERS[kind])
+                return self._rule(leaves.number(limits, kind) or _NUMBERS[kind])
             case "boolean":
                 return self._rule(self._constant(True), self._constant(False))
             case "null":
@@ -174,18 +187,19 @@ class _Grammar:
     def _bare_value(self, schema: Any, function: _Function) -> str:
         """An argument and the text that ends it, which a string therefore cannot hold."""
         end = self._form.value_end or ""
-        tag = re.sub(r"/", r"\/", end.lstrip("\n"))
+        tag = end.lstrip("\n").replace("/", r"\/")
         unended = rf"~/(?s:(.*\n)?{tag}.*)/"
         bodies = []
-        for choice in choices_of(schema, function.root):
+        for choice in self._choices(schema, function):
             constants, kinds = constants_of(choice), kinds_of(choice)
             if texts := [value for value in constants if isinstance(value, str) and end not in value]:
                 bodies.append(self._terminal(" | ".join(_literal(text + end) for text in texts)))
             others = [self._constant(value) for value in constants if not isinstance(value, str)]
             if not (texts or others):
-                if "string" in kinds and not (limited := leaves.bare_string(choice)):  # it spells every other kind
+                limited = None if self._loose or "string" not in kinds else leaves.bare_string(choice)
+                if "string" in kinds and not limited:  # it spells every other kind
                     return self._terminal(f"({_ANY_TEXT} & {unended}) {_literal(end)} | /{tag}/")
-                if "string" in kinds:
+                if limited:
                     bodies.append(self._terminal(f"({limited} & {unended}) {_literal(end)}"))
                 others = [self._of_kind(choice, kind, function) for kind in kinds if kind != "string"]
             bodies += [f"{other} {_literal(end)}" for other in others]
@@ -215,7 +229,9 @@ class _Grammar:
         return [spelling, f"'{text}'"] if single else [spelling]
 
     def _spend(self, function: _Function, values: int) -> bool:
-        if enough := values <= min(function.values_left, self._values_left):
+        """On an object or an array of so many values."""
+        if enough := function.containers_left > 0 and values <= min(function.values_left, self._values_left):
+            function.containers_left -= 1
             function.values_left -= values
             self._values_left -= values
         return enough

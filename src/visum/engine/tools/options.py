@@ -59,7 +59,7 @@ def _check_tool(tool: Any, place: str) -> dict[str, Any]:
     if not isinstance(function.get("description", ""), str):
         raise RequestError(f"the description of the tool {name} must be a string.")
     schema = function.get("parameters", {})
-    if not isinstance(schema, dict) or schema.get("type", "object") != "object":
+    if not isinstance(schema, dict) or schema.get("type") not in (None, "object", "OBJECT", ["object"]):
         raise RequestError(f'the parameters of the tool {name} must be a JSON schema of "type": "object".')
     if "input_schema" in function:
         raise RequestError(f"the tool {name} has an input_schema. Give it as its parameters.")

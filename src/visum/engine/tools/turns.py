@@ -14,7 +14,7 @@ from visum.engine.tools.options import callable_functions, must_call
 from visum.engine.tools.support import ToolSupport, tool_support
 from visum.engine.turn import Turn
 from visum.families.base import Family
-from visum.text.call_formats import PLAIN, CallFormat
+from visum.text.call_formats import CallFormat
 from visum.text.markers import GUARD, SPELT_GUARD
 from visum.text.parts import Part, Text
 from visum.text.template import ChatTemplate
@@ -133,11 +133,13 @@ def _extended(turn: Turn, more: Sequence[Part], separator: str = "\n\n") -> Turn
 
 
 def _instruction(functions: Sequence[Mapping[str, Any]]) -> str:
-    keys = "name", "description", "parameters"
-    lines = (json.dumps({key: one[key] for key in keys if key in one}, ensure_ascii=False) for one in functions)
-    which = "this function" if len(functions) == 1 else "one of these functions"
-    shape = f"{PLAIN.head[0]}...{PLAIN.head[1]}...{PLAIN.tail}"
-    return "\n".join([f"Answer with a call of {which}:", *lines, f"Write the call as JSON: {shape}"])
+    from visum.engine.shown_schema import describe
+
+    lines = [f"Answer with a call of {'this function' if len(functions) == 1 else 'one of these functions'}, in JSON."]
+    for function in functions:
+        lines.append(f"{function['name']}: {function.get('description', '')}".removesuffix(": "))
+        lines.append(describe(function.get("parameters", {}), fields_only=True))
+    return "\n".join(filter(None, lines))
 
 
 def _as_json(call: ToolCall) -> dict[str, Any]:
