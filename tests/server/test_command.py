@@ -16,9 +16,11 @@ VISUM = [sys.executable, "-c", "import sys, visum.cli; sys.exit(visum.cli.main()
 
 
 @contextmanager
-def command(*flags, program=VISUM):
+def command(*flags, program=VISUM, quiet=True):
     words = [*program, "serve", "-m", tiny.checkpoint("smolvlm"), "--port", "0", "-t", "1", "--precision", "exact"]
-    with subprocess.Popen([*words, "--backend", "cpu", "-q", *flags], stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        [*words, "--backend", "cpu", *["-q"] * quiet, *flags], stderr=subprocess.PIPE, text=True
+    ) as process:
         try:
             url = re.search(r"http://127\.0\.0\.1:\d+", process.stderr.readline())[0]
             with httpx.Client(base_url=url, trust_env=False, timeout=120) as client:
@@ -50,6 +52,18 @@ def test_a_signal_waits_for_no_upload_and_no_work_whose_client_has_left(ending, 
             client.get("/health")
             process.send_signal(ending)
             assert (process.wait(60), process.stderr.read()) == (status, "")
+
+
+def test_added_models_join_that_of_m_and_are_logged():
+    flags = ["-a", "first", "--add-model", f"second={tiny.checkpoint('lfm2-vl')}", "--idle-timeout", "0"]
+    with command(*flags, quiet=False) as (process, client):
+        assert "load at their first use" in process.stderr.readline()
+        for name, fields, family in (("first", {}, "smolvlm"), ("second", {"model": "second"}, "lfm2-vl")):
+            assert bits(client.post(CHAT, json=body(**fields))) == expected("Hello", family)
+            lines = "".join(process.stderr.readline() for _ in range(3))
+            assert re.fullmatch(rf"\S+ loaded {name} .*\n.* 200 model={name} .*\n\S+ unloaded {name} .*idle\n", lines)
+        process.terminate()
+        assert (process.wait(120), process.stderr.read()) == (0, "")
 
 
 def test_ctrl_c_ends_it_quietly():

@@ -89,7 +89,7 @@ class RequestLog:
         finally:
             if path not in ("/health", "/v1/health") or status not in (200, 503):  # probes would bury the rest
                 ticket: Ticket | None = state.get("ticket")
-                refusal: Refusal | None = state.get("refusal") or (ticket and ticket.record.refusal)
+                refusal: Refusal | None = state.get("refusal") or (ticket.record.refusal if ticket else None)
                 fields = _work(ticket, started) | {"total_ms": _milliseconds(started, time.perf_counter())}
                 if refusal:
                     fields |= {"error": refusal.body["error"]["type"], "param": refusal.body["error"]["param"]}
