@@ -61,14 +61,25 @@ class Client(httpx.Client):
 def serving(model, *, loaded=None, **settings):
     """With `loaded`, an Event, the model takes until that is set to load."""
     server, ready = Server(Settings(port=0, **settings)), threading.Event()
-    thread = threading.Thread(
-        target=server.serve_model, args=(lambda: (not loaded or loaded.wait()) and model, ready.set)
-    )
-    thread.start()
-    try:
+    with _running(server, server.serve_model, lambda: (not loaded or loaded.wait()) and model, ready.set) as client:
         assert loaded or ready.wait(120)
+        client.model = model
+        yield client
+
+
+@contextmanager
+def serving_all(offers, **settings):
+    server, ready = Server(Settings(port=0, **settings)), threading.Event()
+    with _running(server, server.serve_models, lambda: offers, ready.set) as client:
+        assert ready.wait(120)
+        yield client
+
+
+@contextmanager
+def _running(server, serve, *arguments):
+    (thread := threading.Thread(target=serve, args=arguments)).start()
+    try:
         with Client(server) as client:
-            client.model = model
             yield client
     finally:
         server.should_exit = server.force_exit = True

@@ -1,15 +1,23 @@
 """A server of several models, through its routes."""
 
 import shutil
-import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
 import tiny
-from server.harness import Client, Server, Settings, bits, eventually, expected, parts, refusal, serving, uncached
+from server.harness import (
+    Settings,
+    bits,
+    eventually,
+    expected,
+    parts,
+    refusal,
+    serving,
+    serving_all,
+    uncached,
+)
 
 import visum
 from visum.api.loading import check_and_open_backends
@@ -29,20 +37,6 @@ def offering(notes=None, context=None, **settings):
 
 def wanted(*names):
     return [Wanted(name, str(tiny.checkpoint(FAMILIES[name]))) for name in names]
-
-
-@contextmanager
-def serving_all(offers, **settings):
-    server, ready = Server(Settings(port=0, **settings)), threading.Event()
-    thread = threading.Thread(target=server.serve_models, args=(lambda: offers, ready.set))
-    thread.start()
-    try:
-        assert ready.wait(120)
-        with Client(server) as client:
-            yield client
-    finally:
-        server.should_exit = server.force_exit = True
-        thread.join(120)
 
 
 @pytest.fixture(scope="module")

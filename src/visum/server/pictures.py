@@ -171,10 +171,14 @@ class Attachments(list[Attachment]):
         finally:
             self._reading = None
 
+    def clip_of(self, attachment: Attachment) -> Clip:
+        self._clips.append(clip := Clip(attachment.content, attachment.name))
+        self._check_wanted()
+        return clip
+
     def _open_video(self, attachment: Attachment, video: Video) -> tuple[Video, Clip]:
         with blaming(attachment.param):
-            self._clips.append(clip := Clip(attachment.content, attachment.name))
-            self._check_wanted()
+            clip = self.clip_of(attachment)
             with self._clips_in_time():
                 return open_video(replace(video, source=clip))
 

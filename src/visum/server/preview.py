@@ -9,7 +9,6 @@ from pydantic_core import to_json
 from starlette.responses import Response
 
 from visum.documents.review import data_url
-from visum.media.clip import Clip
 from visum.media.files import HEAD_BYTES, medium_of
 from visum.media.pixels import Pixels
 from visum.server import settings as limits
@@ -48,7 +47,7 @@ def _first_page(attachments: Attachments, file: Attachment) -> dict[str, Any]:
 
 def _first_frame(attachments: Attachments, file: Attachment) -> dict[str, Any]:
     with blaming(file.param):
-        clip = Clip(file.content, file.name)
+        clip = attachments.clip_of(file)
         with attachments.room_for(math.prod(clip.timeline.size)):
             (frame,) = clip.frames([0])
             return {"kind": "video", "seconds": clip.timeline.seconds} | _drawn(frame)

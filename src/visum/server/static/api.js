@@ -1,39 +1,47 @@
 // Calls to the server. The key is kept for this tab only.
 
-export class ApiError extends Error {
-  constructor({ message, code }) {
-    super(message);
-    this.code = code;
-  }
-}
+import { Problem } from "./errors.js";
 
-export function setKey(key) {
-  sessionStorage.setItem("visum-key", key);
-}
+export const server = Object.assign(new EventTarget(), { limits: {} }); // it signals "locked" when the key is refused
 
-export async function call(path, body, signal) {
-  const key = sessionStorage.getItem("visum-key");
+export const getKey = () => sessionStorage.getItem("visum-key");
+export const setKey = (key) => sessionStorage.setItem("visum-key", key);
+
+async function call(path, request, signal) {
   const headers = { "Content-Type": "application/json" };
   // A header holds bytes, and the server compares them with the key's UTF-8.
-  if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
-  const response = await fetch(path, { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal });
-  if (!response.ok) throw new ApiError((await response.json()).error);
-  return response;
+  if (getKey()) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(getKey()))}`;
+  const body = JSON.stringify(request);
+  // A browser that is still sending sees the server's refusal as a lost connection.
+  if (body?.length > server.limits.body_bytes) throw new Problem({ code: 413 });
+  const response = await fetch(path, { method: body ? "POST" : "GET", headers, body, signal }).catch(lost);
+  if (response.ok) return response;
+  if (response.status === 401) server.dispatchEvent(new Event("locked"));
+  throw new Problem((await response.json().catch(lost)).error);
 }
 
-export async function* chunks(response) {
+function lost() {
+  throw new Problem({ message: "The server cannot be reached. Check that it is running." });
+}
+
+export async function json(path, request, signal) {
+  return (await call(path, request, signal)).json().catch(lost);
+}
+
+export async function* events(path, request, signal) {
+  const response = await call(path, { ...request, stream: true }, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let pending = "";
   for (;;) {
-    const { value, done } = await reader.read();
-    if (done) throw new ApiError({ message: "the connection closed before the answer ended." });
-    const events = (pending + value).split("\n\n");
-    pending = events.pop();
-    for (const event of events.filter((text) => text.startsWith("data: "))) {
-      if (event === "data: [DONE]") return;
-      const chunk = JSON.parse(event.slice("data: ".length));
-      if (chunk.error) throw new ApiError(chunk.error);
-      yield chunk;
+    const { value, done } = await reader.read().catch(lost);
+    if (done) lost();
+    const texts = (pending + value).split("\n\n");
+    pending = texts.pop();
+    for (const text of texts.filter((text) => text.startsWith("data: "))) {
+      if (text === "data: [DONE]") return;
+      const event = JSON.parse(text.slice("data: ".length));
+      if (event.error) throw new Problem(event.error);
+      yield event;
     }
   }
 }

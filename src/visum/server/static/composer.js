@@ -1,0 +1,116 @@
+// The box in which the next question is put together. It signals "change" to the draft.
+
+import { pictureView } from "./boxes.js";
+import { chooseFiles, element, ui } from "./dom.js";
+import { caption, newFile, prepare } from "./files.js";
+import { models } from "./models.js";
+
+export const composer = new EventTarget();
+let files = [];
+let tasksOf = null; // the model whose tasks are on offer
+
+export const draft = () => ({ text: ui.prompt.value, files });
+
+export function take() {
+  const taken = draft();
+  [ui.prompt.value, files] = ["", []];
+  show();
+  return taken;
+}
+
+// It goes before anything that has been typed or attached since.
+export function putBack(question) {
+  ui.prompt.value = [question.text, ui.prompt.value].filter(Boolean).join("\n");
+  files = [...question.files, ...files];
+  show();
+}
+
+export function attach(sources, text = "") {
+  const added = sources.map(newFile);
+  files = [...files, ...added];
+  if (text) ui.prompt.setRangeText(text, ui.prompt.selectionStart, ui.prompt.selectionEnd, "end");
+  ui.notice.textContent = "";
+  ui.prompt.focus();
+  show();
+  added.forEach(refresh);
+}
+
+async function refresh(file) {
+  try {
+    await prepare(file);
+  } catch (error) {
+    if (files.includes(file)) ui.notice.textContent = `${ui.notice.textContent} ${error.message}`.trim();
+  }
+  show();
+}
+
+const chips = new WeakMap();
+
+// Chips that stay are not made again, since one of them may have the focus.
+function show() {
+  files = files.filter((file) => !file.refusal);
+  const wanted = files.map((file) => chips.get(file) ?? chips.set(file, chip(file)).get(file));
+  for (const item of [...ui.attached.children]) if (!wanted.includes(item)) item.remove();
+  wanted.forEach((item, index) => {
+    if (ui.attached.children[index] !== item) ui.attached.insertBefore(item, ui.attached.children[index] ?? null);
+    fill(item, files[index]);
+  });
+  composer.dispatchEvent(new Event("change"));
+}
+
+function chip(file) {
+  const pages = element("input", { value: file.pages, placeholder: "all", ariaLabel: `Pages of ${file.name}` });
+  pages.addEventListener("input", () => (file.pages = pages.value));
+  pages.addEventListener("change", () => {
+    ui.notice.textContent = "";
+    refresh(file);
+  });
+  pages.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter") return;
+    event.preventDefault();
+    ui.prompt.focus();
+  });
+  const remove = element("button", { type: "button", ariaLabel: `Remove ${file.name}` }, "✕");
+  remove.addEventListener("click", () => {
+    files = files.filter((other) => other !== file);
+    show();
+    ui.prompt.focus();
+  });
+  const choice = element("label", {}, "Pages", pages, element("span"));
+  const words = element("div", {}, element("p", { className: "name" }), choice);
+  return element("li", {}, element("div", { className: "thumbnail" }), words, remove);
+}
+
+function fill(item, file) {
+  const { preview } = file;
+  item.ariaBusy = String(!preview);
+  item.querySelector(".thumbnail").replaceChildren(preview ? pictureView(preview, "") : "…");
+  item.querySelector(".name").textContent = preview?.kind === "video" ? caption(file) : file.name;
+  item.querySelector("label").hidden = !(preview?.page_count > 1);
+  item.querySelector("label span").textContent = `of ${preview?.page_count}`;
+}
+
+function setTask(task) {
+  const offered = [...ui.task.options].some((option) => option.value === task && !option.disabled);
+  ui.task.value = offered ? task : tasksOf.default_task;
+  ui.prompt.placeholder = ui.task.selectedOptions[0].dataset.hint;
+}
+
+// The task stays only if the model does.
+export function offerTasks(chosen) {
+  if (tasksOf?.model_alias === models.current.model_alias) return;
+  tasksOf = models.current;
+  const tasks = ["chat", ...tasksOf.locate_tasks];
+  for (const option of ui.task.options) option.disabled = option.hidden = !tasks.includes(option.value);
+  ui.task.hidden = !tasksOf.locates;
+  setTask(chosen);
+}
+
+chooseFiles(ui.attach, ui.files, attach);
+ui.task.addEventListener("change", () => setTask(ui.task.value));
+ui.composer.addEventListener("input", () => composer.dispatchEvent(new Event("change")));
+ui.prompt.addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  ui.composer.requestSubmit();
+});
