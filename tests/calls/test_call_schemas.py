@@ -153,3 +153,11 @@ def test_a_family_with_no_format_makes_a_required_call(name):
     tools = [function(word, {"a": {"const": word}}, "a") for word in ("left", "right")]
     (call,) = caller(name).ask("Go.", tools=tools, tool_choice="required").tool_calls
     assert call.arguments == {"a": call.name}
+
+
+@pytest.mark.parametrize("name", ["hermes", "xml", "gemma", "mistral"])
+def test_a_schemas_own_text_may_spell_a_token(name):
+    text = "".join(CALLERS[name][1][:3])
+    tools, options = [function("f", {text: {"const": text}}, [text])], {"parallel_tool_calls": False}
+    answer = caller(name).ask("Go.", tools=tools, tool_choice="required", **options)
+    assert bare(answer.tool_calls) == [("f", {text: text})]

@@ -22,6 +22,7 @@ class GrammarDrafter(Drafter):
 
     name = "grammar"
     _matcher: "LLMatcher"
+    _followed: int  # of the constraint's tokens
 
     def __init__(self, tokenizer: Tokenizer, reasoner: Reasoner) -> None:
         self._tokenizer, self._reasoner = tokenizer, reasoner

@@ -105,13 +105,16 @@ class Caller:
 
     def _compile(self) -> "Constraint":
         from visum.engine.constraints import Constraint
-        from visum.engine.tools.grammar import call_grammar
+        from visum.engine.tools.grammar import call_grammar, unforced_if_spelling
 
         tokens = {text: token for token, text in self._tokens.items()}
+        markers = [text for text, control in self._family.tokenizer.added.values() if control or text.startswith("<")]
 
         def compiled(*, loose: bool) -> Constraint:
             grammar = call_grammar(self._form, tokens, self._functions, parallel=self._parallel, loose=loose)
-            return Constraint(grammar, self._family, self._vocabulary, also_ends=self._stop)
+            return Constraint(
+                unforced_if_spelling(grammar, markers), self._family, self._vocabulary, also_ends=self._stop
+            )
 
         try:
             return compiled(loose=False)

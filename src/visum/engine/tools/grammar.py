@@ -6,7 +6,7 @@ llguidance's own compiler knows JSON alone, fixes the order of keys, and refuses
 import json
 import re
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +53,12 @@ def call_grammar(
 ) -> str:
     """`tokens` has the id of each of the format's. With `loose`, a string or a number has no limits of its own."""
     return _Grammar(form, tokens, loose).source(functions, parallel)
+
+
+def unforced_if_spelling(grammar: str, markers: Iterable[str]) -> str:
+    """llguidance tokenises text that must come, and so would force a marker's token where only its text may stand."""
+    spells_one = any(_literal(marker)[1:-1] in grammar for marker in markers)
+    return '%llguidance {"no_forcing": true}\n' * spells_one + grammar
 
 
 class _Grammar:

@@ -63,7 +63,7 @@ def _check_tool(tool: Any, place: str) -> dict[str, Any]:
         raise RequestError(f'the parameters of the tool {name} must be a JSON schema of "type": "object".')
     if "input_schema" in function:
         raise RequestError(f"the tool {name} has an input_schema. Give it as its parameters.")
-    return ({} if "type" in tool else {"type": "function"}) | tool | {"function": function}
+    return {**({} if "type" in tool else {"type": "function"}), **tool, "function": function}  # in the given order
 
 
 def json_copy(value: Any, what: str) -> Any:
