@@ -22,17 +22,25 @@ class ImageCache:
         self._rows: OrderedDict[bytes, Floats] = OrderedDict()
         self.nbytes = 0
 
+    @property
+    def borrows(self) -> bool:
+        return self.nbytes > self._budget
+
     def get(self, key: bytes) -> Floats | None:
         with suppress(KeyError):
             self._rows.move_to_end(key)
         return self._rows.get(key)
 
-    def put(self, key: bytes, rows: Floats) -> None:
-        if key in self._rows or rows.nbytes > self._budget:
+    def put(self, key: bytes, rows: Floats, borrowed: float = 0) -> None:
+        """`borrowed` bytes add to the budget."""
+        if key in self._rows or rows.nbytes > self._budget + borrowed:
             return
         self._rows[key] = rows
         self.nbytes += rows.nbytes
-        while self.nbytes > self._budget:
+        self.trim(borrowed)
+
+    def trim(self, borrowed: float) -> None:
+        while self.nbytes > self._budget + borrowed:
             self.nbytes -= self._rows.popitem(last=False)[1].nbytes
 
 
@@ -84,3 +92,16 @@ class Caches:
         """A picture's rows are small beside its keys and values, and cost the most to compute again."""
         self.images = ImageCache(budget / 4)
         self.prefixes = PrefixCache(budget * 3 / 4, most_prefixes)
+
+    def put_frames(self, key: bytes, rows: Floats) -> None:
+        """A long video's state outgrows the prefixes' budget, so its rows may borrow what they leave unused."""
+        self.images.put(key, rows, self._unused)
+
+    def put_prefix(self, keys: NDArray[np.int64], prompt_length: int, state: SequenceState) -> None:
+        self.prefixes.put(keys, prompt_length, state)
+        if self.images.borrows:
+            self.images.trim(self._unused)
+
+    @property
+    def _unused(self) -> float:
+        return max(self.prefixes.budget - self.prefixes.nbytes, 0)

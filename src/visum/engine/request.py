@@ -101,7 +101,7 @@ class Request(ABC):
 
     def take_rows(self, image: PromptImage, encoded: Floats) -> None:
         image.rows, image.views = image.plan.arrange(encoded), []
-        self.caches.images.put(image.key, image.rows)
+        (self.caches.put_frames if image.in_video else self.caches.images.put)(image.key, image.rows)
         self.in_line_since = time.perf_counter()
 
     def report_encoding(self, image: PromptImage, share: float) -> None:
@@ -138,7 +138,7 @@ class Request(ABC):
         self._take(predictions)
         if self.passes == 1:
             # The state is shared while it grows: the prompt's part of it never changes again.
-            self.caches.prefixes.put(self._keys, self.prompt_length, self.state)
+            self.caches.put_prefix(self._keys, self.prompt_length, self.state)
             self._enter(Phase.DECODE)
             self._entered[Phase.DONE] = self._entered[Phase.DECODE]
         else:
@@ -159,7 +159,7 @@ class Request(ABC):
                 del self.state
                 if self.error is None and state.length and self.caches.prefixes.budget:
                     keys = np.concatenate([self._keys, np.array(self._read_tokens, np.int64)])
-                    self.caches.prefixes.put(keys[: state.length], self.prompt_length, state)
+                    self.caches.put_prefix(keys[: state.length], self.prompt_length, state)
         finally:
             for run in self.prompt.runs:
                 run.image.views, run.image.rows = [], None

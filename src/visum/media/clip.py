@@ -73,7 +73,8 @@ class Clip:
             with self._lock:
                 self._size = self._stream.seek(0, os.SEEK_END)
                 _check_format(self._stream, self.name)
-                self.identity = _stamp(self._stream) or _digest(self._stream)
+                self._stamp = _stamp(self._stream)
+                self.identity = repr(self._stamp).encode() if self._stamp else _digest(self._stream)
         if find_spec("av") is None:
             raise ImageError(f"{self.name} is a video, which needs PyAV. Install it: pip install 'visum[video]'")
 
@@ -146,7 +147,7 @@ class Clip:
         request = {"size": self._size, "limits": (seconds, MAX_MEMORY), "method": method, "arguments": arguments}
         with self._lock:
             reply, content = worker.call(request, self._stream)
-            if _stamp(self._stream) not in (None, self.identity):
+            if _stamp(self._stream)[:-1] != self._stamp[:-1]:
                 raise ImageError(f"{self.name} has changed since it was opened. Give it again once it is complete.")
         if "error" in reply:
             raise ImageError(f"{self.name} {reply['error']}")
@@ -199,12 +200,15 @@ def _check_format(stream: IO[bytes], name: str) -> None:
             raise ImageError(f"{name} is truncated or damaged (its last frame has no end). Save or download it again.")
 
 
-def _stamp(stream: IO[bytes]) -> bytes | None:
-    """What tells a file on disk from any other, and from itself once it has been written to."""
+def _stamp(stream: IO[bytes]) -> tuple[int, ...]:
+    """What tells a file on disk from any other, and from itself once it has been written to. Empty for any other.
+
+    Renaming or deleting it changes only the last number.
+    """
     if not isinstance(getattr(stream, "raw", stream), io.FileIO):
-        return None
+        return ()
     status = os.fstat(stream.fileno())
-    return repr((status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)).encode()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _digest(stream: IO[bytes]) -> bytes:

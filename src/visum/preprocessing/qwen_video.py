@@ -9,6 +9,7 @@ import numpy as np
 
 from visum.checkpoint.key_table import Reading, key
 from visum.media.resample import Size
+from visum.ops.tensor import Floats
 from visum.preprocessing.plan import plan_within
 from visum.preprocessing.smart_resize import SmartResize, smart_size, stated_area
 from visum.preprocessing.video import FrameGroup, Stretch, VideoSampling, enclosed, with_text
@@ -24,6 +25,13 @@ def _area_key(name: str, edge: str, default: int, gguf_default: int | Callable[[
 def _in_pairs(frames: Sequence[int]) -> list[tuple[int, int]]:
     """An odd count repeats its last frame."""
     return [(frames[index], frames[min(index + 1, len(frames) - 1)]) for index in range(0, len(frames), 2)]
+
+
+def _torch_arange(count: int, step: float) -> Floats:
+    """With its rounding on x86, which can move a frame by one: whole blocks of 16 step from a base for each 8."""
+    places = np.arange(count)
+    lanes = np.where(places < count // 16 * 16, places % 8, 0)
+    return np.asarray(((places - lanes) * step).astype(np.float32) + lanes * step, np.float32)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +57,7 @@ class Qwen2Video(_QwenVideo):
 
     def plan(self, stretch: Stretch, budget: int | None) -> list[FrameGroup]:
         total, count = len(stretch.frames), self.count(stretch) // 2 * 2 or 1  # the reference refuses a lone frame
-        indexes = (np.arange(count) * (total / count)).astype(np.float32)  # as torch.arange rounds
-        frames = [stretch.frames[min(int(index), total - 1)] for index in indexes]
+        frames = [stretch.frames[min(int(index), total - 1)] for index in _torch_arange(count, total / count)]
         sizing = replace(self.pictures, min_pixels=self.min_pixels, max_pixels=self.max_pixels)
         picture = plan_within(sizing, stretch.size, budget)
         picture = replace(picture, layout=(picture.tokens,), row_token=VIDEO_TOKEN)

@@ -79,7 +79,5 @@ def with_text(plan: ImagePlan, before: str, after: str = "") -> ImagePlan:
 
 def enclosed(groups: Sequence[FrameGroup], opening: str, closing: str) -> list[FrameGroup]:
     """With text before the first and after the last."""
-    return [
-        FrameGroup(frames, with_text(plan, opening * (index == 0), closing * (index == len(groups) - 1)))
-        for index, (frames, plan) in enumerate(groups)
-    ]
+    groups = [groups[0]._replace(plan=with_text(groups[0].plan, opening)), *groups[1:]]
+    return [*groups[:-1], groups[-1]._replace(plan=with_text(groups[-1].plan, "", closing))]
