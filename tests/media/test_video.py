@@ -4,6 +4,7 @@ import io
 import os
 import signal
 import socket
+import struct
 import threading
 from fractions import Fraction
 
@@ -258,6 +259,25 @@ def test_a_file_makes_the_decoder_open_nothing_else(tmp_path, monkeypatch):
     Image.fromarray(tiny.picture(9, 9)).save("frame1.png")
     with pytest.raises(ImageError, match="does not exist"):
         Clip("frame%d.png")
+
+
+def test_a_reference_movie_does_not_reach_the_file_that_it_names(tmp_path):
+    """QuickTime's alias record says that the frames are in the file beside it."""
+    content = encode(numbered(5), container="mov")
+    (tmp_path / "other.mov").write_bytes(content)
+    path = b"disk:folder:other.mov\0"
+    alias = bytes(10) + b"\4disk".ljust(28, b"\0") + bytes(12) + b"\11other.mov".ljust(64, b"\0") + bytes(16)
+    alias += struct.pack(">hh16xhh", 1, 1, 2, len(path)) + path + struct.pack(">hh", -1, 0)
+    entry, place = struct.pack(">I4sI", 12 + len(alias), b"alis", 0) + alias, content.rindex(b"dref") + 12
+    movie = bytearray(content[:place] + entry + content[place + 12 :])
+    for box in (b"moov", b"trak", b"mdia", b"minf", b"dinf", b"dref"):
+        start = content.rindex(box) - 4
+        struct.pack_into(">I", movie, start, struct.unpack_from(">I", content, start)[0] + len(alias))
+    (tmp_path / "movie.mov").write_bytes(movie)
+    with av.open(str(tmp_path / "movie.mov"), options={"enable_drefs": "1"}) as following:
+        assert len(list(following.decode(video=0))) == 5
+    with pytest.raises(ImageError, match=r"movie\.mov is truncated or damaged"):
+        duration(tmp_path / "movie.mov")
 
 
 def test_frames_past_8k_are_refused_before_any_is_decoded():

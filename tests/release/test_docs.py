@@ -72,7 +72,7 @@ def commands(block):
 
 
 @pytest.fixture
-def example_files(tmp_path, monkeypatch):
+def example_files(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
@@ -90,6 +90,11 @@ def example_files(tmp_path, monkeypatch):
     for name in ("table.jpg", "screen.png", "report.pdf", "scans/a.pdf", "receipts/may/a.jpg", "photos/a.jpg"):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(tiny.picture(60, 40)).save(name)
+    if page == "docs/video.md":
+        from tiny import clips, videos
+
+        shutil.copytree(videos.checkpoint("smolvlm2"), "HuggingFaceTB/SmolVLM2-256M-Video-Instruct")
+        Path("clip.mp4").write_bytes(clips.lossless(40, 10, 60, 40))
 
 
 @pytest.mark.parametrize("page", pages_with("sh"))

@@ -11,7 +11,9 @@ _NAMED = {"vision_start": "<|vision_start|>", "vision_end": "<|vision_end|>"}
 _NAMED |= {"image": "<|image_pad|>", "video": "<|video_pad|>"}
 _TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
-    + checkpoints.IN_ORDER.replace("<image>", "<|vision_start|><|image_pad|><|vision_end|>")
+    + checkpoints.IN_ORDER.replace("<image>", "<|vision_start|><|image_pad|><|vision_end|>").replace(
+        "p.text", "'<|vision_start|><|video_pad|><|vision_end|>' if p.type == 'video' else p.text"
+    )
     + "<|im_end|>\n{% endfor %}{{ '<|im_start|>assistant\\n' if add_generation_prompt }}"
 )
 
