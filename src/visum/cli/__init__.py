@@ -18,7 +18,7 @@ COMMANDS = {
     "read": "turn PDFs and scans into Markdown",
     "locate": "find boxes or points in a picture",
     "batch": "answer for every picture, PDF page and video in some folders",
-    "serve": "start an OpenAI-compatible server with a web page",
+    "serve": "serve the OpenAI, Ollama and Anthropic APIs, and a web page",
     "models": "list models to try, and those that are on this machine",
     "pull": "download a model from the hub, or update the cached copy",
     "convert": "write a checkpoint as GGUF",

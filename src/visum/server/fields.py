@@ -10,6 +10,8 @@ from visum.server.errors import Refusal
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     # OpenAI
     "tools": ([],),
+    "n": (1,),
+    "response_format": ({"type": "text"},),
     "tool_choice": ("none", "auto"),
     "functions": ([],),
     "function_call": ("none", "auto"),
@@ -20,6 +22,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "instructions": ("",),
     "max_output_tokens": (),
     # llama-server
+    "json_schema": (),
+    "grammar": ("",),
     "typical_p": (1,),
     "top_n_sigma": (-1, 0),
     "xtc_probability": (0,),
@@ -61,6 +65,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "guided_regex": (),
     "guided_choice": (),
     "guided_grammar": (),
+    # visum's chat route
+    "show_schema": (False,),
     # transformers' `generate`
     "max_new_tokens": (),
     "min_new_tokens": (0,),

@@ -35,11 +35,11 @@ def add_routes(app: FastAPI, service: Service) -> None:
 class MessageReply(BlocksReply):
     def __init__(self, model: str) -> None:
         super().__init__()
-        self._heading = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
+        self._heading: dict[str, Any] = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
 
     def opening(self) -> bytes:
         usage = {"input_tokens": 0, "output_tokens": 0}  # `message_delta` has both: what is cached is not yet known
-        message = self._heading | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        message = {**self._heading, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return self.event({"type": "message_start", "message": message}) + self.keep_alive()
 
     def keep_alive(self) -> bytes:
@@ -49,7 +49,7 @@ class MessageReply(BlocksReply):
         return self.event(refusal.anthropic_body)
 
     def opened(self, block: Block) -> Events:
-        content = _content(block) | ({"input": {}} if block.call else {})
+        content: dict[str, Any] = _content(block) | ({"input": {}} if block.call else {})
         yield {"type": "content_block_start", "index": block.index, "content_block": content}
 
     def extended(self, block: Block, text: str) -> Events:

@@ -75,7 +75,7 @@ class DocumentBlock(Strict):
             return [*heading, self.source.data]
         if isinstance(self.source, ContentSource):
             return heading + _read(self.source.content, attachments, f"{param}.source.content")
-        return [*heading, attachments.add_file(File(file_data=self.source.url), param)]
+        return [*heading, attachments.add_file(File(file_data=self.source.url, pages=None), param)]
 
 
 class SearchResultBlock(Strict):
@@ -202,7 +202,7 @@ class MessagesRequest(Generation):
     output_format: OutputFormat | None = Field(None, description="The older place of output_config.format")
 
     def question(self) -> Question:
-        attachments, config = Attachments(), self.output_config or OutputConfig()
+        attachments, config = Attachments(), self.output_config or OutputConfig(effort=None)
         turns = [Turn("system", [block.text]) for block in self.system if block.text]
         for index, message in enumerate(self.messages):
             turns += message.turns(attachments, f"messages[{index}]")

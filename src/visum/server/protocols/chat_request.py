@@ -98,7 +98,8 @@ class ChatRequest(Completing):
         return functions
 
     def question(self) -> Question:
-        options = self.shared_options() | {
+        options = self.shared_options()
+        options |= {
             "top_logprobs": {"top_logprobs": self.top_logprobs},
             "show_schema": {"show_schema": self.show_schema},
             "prediction": {"draft": self.prediction and "".join(part.text for part in self.prediction.content)},

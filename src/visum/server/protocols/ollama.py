@@ -19,7 +19,7 @@ from visum.server.tickets import Ticket
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
-    responses = ERRORS | {200: {"content": {OllamaReply.stream_type: {}}}}
+    responses: dict[int | str, dict[str, Any]] = ERRORS | {200: {"content": {OllamaReply.stream_type: {}}}}
 
     @app.post("/api/chat", responses=responses)
     async def ollama_chat(body: OllamaChatRequest, request: Request) -> Response:

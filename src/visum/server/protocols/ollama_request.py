@@ -56,7 +56,7 @@ class OllamaRequest(Generation):
         # Ollama reads 40.0 as a whole number.
         fields = {name: int(v) if isinstance(v, float) and v.is_integer() else v for name, v in options.items()}
         fields |= {name: value for name, value in given.items() if value is not None}
-        if isinstance(fields.get("think"), str):
+        if fields.get("think") in ("minimal", "low", "medium", "high", "xhigh", "max"):
             fields["reasoning_effort"] = fields.pop("think")
         return fields
 
@@ -72,11 +72,12 @@ class OllamaRequest(Generation):
         if self.system and not raw and turns[0].role != "system":
             turns.insert(0, Turn("system", [self.system]))
         limit = {} if self.num_predict is None else {"n_predict": self.num_predict}
+        options |= {"format": {"schema": self.format}, "top_logprobs": {"top_logprobs": self.top_logprobs}}
         return Question(
             generation=self.model_copy(update=limit),
             prompts=[merged(turns)],
             attachments=attachments,
-            options={"format": {"schema": self.format}, "top_logprobs": {"top_logprobs": self.top_logprobs}} | options,
+            options=options,
             raw=raw,
             stream=self.stream is not False,
             keep_seconds=self.keep_seconds,
@@ -121,7 +122,9 @@ class OllamaGenerateRequest(OllamaRequest):
             return None
         attachments = Attachments()
         pictures = [attachments.add_image(url, f"images[{index}]") for index, url in enumerate(self.images)]
-        parts = _placed(self.prompt, pictures) if self.raw and pictures else [*pictures, self.prompt]
+        parts: list[str | Attachment] = [*pictures, self.prompt]
+        if self.raw and pictures:
+            parts = _placed(self.prompt, pictures)
         return self._asking([Turn("user", parts)], attachments, self.raw)
 
 

@@ -68,7 +68,7 @@ class ResponseReply(BlocksReply):
         return super().event(data | {"sequence_number": next(self._sequence)})
 
     def opening(self) -> bytes:
-        response = self._heading | {"status": "in_progress", "output": [], "usage": None}
+        response: dict[str, Any] = self._heading | {"status": "in_progress", "output": [], "usage": None}
         return b"".join(self.event({"type": f"response.{e}", "response": response}) for e in ("created", "in_progress"))
 
     def failure(self, refusal: Refusal) -> bytes:
@@ -89,16 +89,16 @@ class ResponseReply(BlocksReply):
 
     def opened(self, block: Block) -> Events:
         self._item_id, self._logprobs = new_id(_ID_PREFIXES[block.kind]), []
-        item = self._item(block, "in_progress") | ({} if block.call else {"content": []})
+        item: dict[str, Any] = self._item(block, "in_progress") | ({} if block.call else {"content": []})
         yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
         if not block.call:
             yield self._place(block) | {"type": "response.content_part.added", "part": self._part(block)}
 
     def extended(self, block: Block, text: str) -> Events:
-        event = self._place(block) | {"type": f"{_STREAMS[block.kind]}.delta", "delta": text}
+        event: dict[str, Any] = self._place(block) | {"type": f"{_STREAMS[block.kind]}.delta", "delta": text}
         if block.kind == "text":
+            self._logprobs += self._unsent
             event["logprobs"], self._unsent = self._unsent, []
-            self._logprobs += event["logprobs"]
         yield event
 
     def closed(self, block: Block, answer: Answer | None) -> Events:

@@ -155,7 +155,8 @@ class ResponsesRequest(Generation):
         attachments = Attachments()
         turns = [Turn("system", [self.instructions])] if self.instructions else []
         turns += (item.turn(attachments, f"input[{index}]") for index, item in enumerate(self.input))
-        options = tool_options(self.tools, self.tool_choice, self.parallel_tool_calls) | {
+        options = tool_options(self.tools, self.tool_choice, self.parallel_tool_calls)
+        options |= {
             "text.format": self.text.format.options() if self.text and self.text.format else {},
             "top_logprobs": {"top_logprobs": self.top_logprobs},
         }
