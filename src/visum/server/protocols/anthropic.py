@@ -39,8 +39,8 @@ class MessageReply(BlocksReply):
 
     def opening(self) -> bytes:
         usage = {"input_tokens": 0, "output_tokens": 0}  # `message_delta` has both: what is cached is not yet known
-        message = {**self._heading, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
-        return self.event({"type": "message_start", "message": message}) + self.keep_alive()
+        message: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        return self.event({"type": "message_start", "message": self._heading | message}) + self.keep_alive()
 
     def keep_alive(self) -> bytes:
         return self.event({"type": "ping"})
