@@ -58,6 +58,7 @@ def test_a_page_that_cannot_be_drawn_does_not_end_the_others(server, pdf):
     first, second = server.post("/v1/read", json=request).json()["pages"]
     assert first["width"] is None and "page 1 of a.pdf would be 9999999x9 pixels" in first["problem"]
     assert (second["width"], second["problem"]) == (202, None)
+    assert server.post("/preview", json=request).json() == {"kind": "document", "page_count": 5, "chosen": [1, 2]}
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from pydantic_core import to_json
 from starlette.responses import Response
 
 from visum.documents.review import data_url
+from visum.errors import ImageError
 from visum.media.files import HEAD_BYTES, medium_of
 from visum.media.pixels import Pixels
 from visum.server import settings as limits
@@ -40,9 +41,15 @@ async def preview(settings: Settings, request: File, ticket: Ticket, threads: Th
 def _first_page(attachments: Attachments, file: Attachment) -> dict[str, Any]:
     with attachments.opened(file) as document:
         chosen = list(document.select(file.pages))
-        facts = {"kind": "document" if document.paged else "picture", "page_count": document.page_count}
-        with attachments.room_for(math.prod(document.size(chosen[0], file.dpi))):
-            return facts | {"chosen": chosen} | _drawn(document.render(chosen[0], file.dpi))
+        kind = "document" if document.paged else "picture"
+        facts = {"kind": kind, "page_count": document.page_count, "chosen": chosen}
+        try:
+            with attachments.room_for(math.prod(document.size(chosen[0], file.dpi))):
+                return facts | _drawn(document.render(chosen[0], file.dpi))
+        except ImageError:
+            if document.page_count == 1:
+                raise
+            return facts  # with no picture, as the other pages may be sound
 
 
 def _first_frame(attachments: Attachments, file: Attachment) -> dict[str, Any]:

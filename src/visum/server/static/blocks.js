@@ -43,7 +43,7 @@ export function sheetView({ page, preview, blocks, markdown, problem }) {
     : !views.length && element("p", { className: "facts" }, blocks ? "This page is blank." : "Not read yet.");
   const source = element("pre", { className: "source" }, markdown);
   const words = element("div", { className: "words" }, remark, element("div", { className: "prose" }, views), source);
-  const picture = preview ? figureView(preview, `Page ${page}`, shapes) : element("div");
+  const picture = preview?.image ? figureView(preview, `Page ${page}`, shapes) : element("div");
   const sheet = element("div", { className: "sheet" }, picture, words);
   return element("section", { ariaLabel: `Page ${page}` }, element("h2", {}, `Page ${page}`), sheet);
 }

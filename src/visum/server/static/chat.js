@@ -4,7 +4,6 @@
 import { events, json } from "./api.js";
 import { composer, draft, offerTasks, putBack, take } from "./composer.js";
 import { followEnd, ui } from "./dom.js";
-import { Problem } from "./errors.js";
 import { prepare, preview } from "./files.js";
 import { models } from "./models.js";
 import { restore, saver } from "./store.js";
@@ -51,12 +50,11 @@ async function answer(turn, signal, changed) {
 // In this question's files, or else in the latest of the conversation.
 async function locate(turn, signal, changed) {
   const files = turn.files.length ? turn.files : turns.flatMap((each) => each.files).slice(-1);
-  const refuse = (message) => Promise.reject(new Problem({ message }));
-  if (!files.length) return refuse("Attach a picture first.");
-  if (files.some((file) => file.preview.kind === "video")) return refuse("Boxes need a picture or a page, not a video.");
+  if (!files.length) throw new Error("Attach a picture first.");
+  if (files.some((file) => file.preview.kind === "video")) throw new Error("Boxes need a picture, not a video.");
   const phrases = (turn.task === "detect" ? turn.text.split(",") : [turn.text]).filter((phrase) => phrase.trim());
-  if (turn.task === "ocr" && phrases.length) return refuse("To read all text, leave the box empty. Or choose Find text.");
-  if (turn.task !== "ocr" && !phrases.length) return refuse("Say what to find.");
+  if (turn.task === "ocr" && phrases.length) throw new Error("Reading all text takes no phrase. Or choose Find text.");
+  if (turn.task !== "ocr" && !phrases.length) throw new Error("Say what to find.");
   let ending = "stop";
   for (const file of files) {
     for (const [index, page] of file.preview.chosen.entries()) {

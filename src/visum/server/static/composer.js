@@ -1,7 +1,7 @@
 // The box in which the next question is put together. It signals "change" to the draft.
 
 import { pictureView } from "./boxes.js";
-import { chooseFiles, element, ui } from "./dom.js";
+import { arrange, chooseFiles, element, ui } from "./dom.js";
 import { caption, newFile, prepare } from "./files.js";
 import { models } from "./models.js";
 
@@ -44,17 +44,13 @@ async function refresh(file) {
   show();
 }
 
-const chips = new WeakMap();
+const chips = new WeakMap(); // one of them may have the focus, so they are not made again
 
-// Chips that stay are not made again, since one of them may have the focus.
 function show() {
   files = files.filter((file) => !file.refusal);
   const wanted = files.map((file) => chips.get(file) ?? chips.set(file, chip(file)).get(file));
-  for (const item of [...ui.attached.children]) if (!wanted.includes(item)) item.remove();
-  wanted.forEach((item, index) => {
-    if (ui.attached.children[index] !== item) ui.attached.insertBefore(item, ui.attached.children[index] ?? null);
-    fill(item, files[index]);
-  });
+  arrange(ui.attached, wanted);
+  for (const file of files) fill(chips.get(file), file);
   composer.dispatchEvent(new Event("change"));
 }
 
@@ -84,7 +80,7 @@ function chip(file) {
 function fill(item, file) {
   const { preview } = file;
   item.ariaBusy = String(!preview);
-  item.querySelector(".thumbnail").replaceChildren(preview ? pictureView(preview, "") : "…");
+  item.querySelector(".thumbnail").replaceChildren(preview?.image ? pictureView(preview, "") : "…");
   item.querySelector(".name").textContent = preview?.kind === "video" ? caption(file) : file.name;
   item.querySelector("label").hidden = !(preview?.page_count > 1);
   item.querySelector("label span").textContent = `of ${preview?.page_count}`;

@@ -18,6 +18,15 @@ export function update(parent, children) {
   while (parent.childNodes.length > children.length) parent.lastChild.remove();
 }
 
+// The same for children that are kept from call to call. Those that stay are not even moved.
+export function arrange(parent, children) {
+  const wanted = new Set(children);
+  for (const child of [...parent.children]) if (!wanted.has(child)) child.remove();
+  children.forEach((child, index) => {
+    if (parent.children[index] !== child) parent.insertBefore(child, parent.children[index] ?? null);
+  });
+}
+
 // Keeps the end in view, whatever changes size, until the reader scrolls up or unfolds something.
 // Returns a function that follows again.
 export function followEnd(scroller, content) {

@@ -28,5 +28,5 @@ function reword({ message, code, type, n_prompt_tokens: needed, n_ctx: context }
 export function plainWords(message) {
   const [cause, ...remedies] = message.replace(FIELD, "").split(/(?<=\.) (?=[A-Z])/);
   const text = [cause, ...remedies.filter((remedy) => !FOR_PROGRAMS.test(remedy))].join(" ");
-  return text.replace(/^(?:the|page|pages:|there|part)(?= )/, (word) => word[0].toUpperCase() + word.slice(1));
+  return text.replace(/^(?:the|page|pages:|there|part|video)(?= )/, (word) => word[0].toUpperCase() + word.slice(1));
 }

@@ -46,7 +46,7 @@ function dataUrl(source) {
 // The first of these pages, and the numbers of them all as `chosen`.
 export async function preview(file, pages, signal) {
   const drawn = await json("preview", { file: fileField(file, pages) }, signal);
-  return { ...drawn, image: held(drawn.image), pages };
+  return { ...drawn, image: drawn.image && held(drawn.image), pages };
 }
 
 export function fileField({ name, content }, pages) {

@@ -87,6 +87,6 @@ function table(lines, at) {
   const cell = (tag) => (text, column) => element(tag, { className: sides[column] ?? "" }, inline(text));
   const row = (tag) => (line) => element("tr", {}, cells(line).map(cell(tag)));
   const end = endOf(lines, at + 2, (line) => line.includes("|"));
-  const parts = [element("thead", {}, row("th")(lines[at])), element("tbody", {}, lines.slice(at + 2, end).map(row("td")))];
-  return [element("table", { tabIndex: 0 }, parts), end];
+  const body = element("tbody", {}, lines.slice(at + 2, end).map(row("td")));
+  return [element("table", { tabIndex: 0 }, element("thead", {}, row("th")(lines[at])), body), end];
 }

@@ -26,7 +26,10 @@ function showView() {
 addEventListener("hashchange", showView);
 // Firefox fails a running request as the page unloads, which would be stored as an error.
 addEventListener("beforeunload", () => Object.values(VIEWS).forEach((view) => view.stop()));
-server.addEventListener("connected", () => VIEWS[shown()].first.focus());
+server.addEventListener("connected", () => {
+  ui.notice.textContent = ui.documentNotice.textContent = "";
+  VIEWS[shown()].first.focus();
+});
 document.addEventListener("keydown", (event) => {
   if (event.key === "Escape" && !event.isComposing) VIEWS[shown()].stop();
 });
@@ -35,8 +38,8 @@ document.addEventListener("paste", (event) => {
   if (!files.length) return;
   event.preventDefault();
   // A file manager copies the files' names or paths as the text.
-  const isNames = text.trim().split(/[\r\n]+/).every((line) => files.some((file) => line.split(/[\\/]/).at(-1) === file.name));
-  VIEWS[shown()].take(files, isNames ? "" : text);
+  const isName = (line) => files.some((file) => line.split(/[\\/]/).at(-1) === file.name);
+  VIEWS[shown()].take(files, text.trim().split(/[\r\n]+/).every(isName) ? "" : text);
 });
 document.addEventListener("dragover", (event) => {
   if (!event.dataTransfer.types.includes("Files")) return;

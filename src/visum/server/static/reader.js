@@ -2,7 +2,7 @@
 
 import { events } from "./api.js";
 import { sheetView } from "./blocks.js";
-import { chooseFiles, element, ui } from "./dom.js";
+import { arrange, chooseFiles, element, ui } from "./dom.js";
 import { fileField, newFile, prepare } from "./files.js";
 import { models } from "./models.js";
 import { held, restore, saver } from "./store.js";
@@ -58,13 +58,10 @@ async function read() {
     wanted = source.preview.chosen.length;
     show();
     const request = { model, file: fileField(source, source.pages), previews: true };
-    for await (const { image, ...json } of events("v1/read", request, controller.signal)) {
+    for await (const { image, ...page } of events("v1/read", request, controller.signal)) {
       controller.signal.throwIfAborted();
-      const { page, width, height, markdown, blocks, problem, attempts } = json;
-      const preview = image && { image: held(image), width, height };
-      const others = pages.filter((other) => other.page !== page);
-      pages = [...others, { page, width, height, markdown, blocks, problem, attempts, preview }];
-      pages.sort((a, b) => a.page - b.page);
+      page.preview = image && { image: held(image), width: page.width, height: page.height };
+      pages = [...pages.filter((other) => other.page !== page.page), page].sort((a, b) => a.page - b.page);
       done++;
       progress = `Reading… ${count()} done`;
       show();
@@ -92,17 +89,14 @@ function show() {
   ui.halt.hidden = !running;
   ui.results.hidden = !pages.length;
   const unsuited = models.current?.reads_documents === false;
-  const hint = unsuited ? `${models.current.model_alias} is not made for documents: expect mistakes, and no boxes.` : "";
+  const hint = unsuited ? "This model is not made for documents: expect mistakes, and no boxes." : "";
   ui.progress.textContent = progress || hint;
   ui.progress.classList.toggle("working", Boolean(running));
   if (onHalt && !running) ui.read.focus();
 
-  // Pages that stay are not moved, or the reader would lose the place.
   const sheets = pages.map((page) => views.get(page) ?? views.set(page, sheetView(page)).get(page));
   if (preview && !pages.length) sheets.push(sheetView({ page: preview.chosen[0], preview }));
-  const kept = new Set(sheets);
-  for (const sheet of [...ui.sheets.children]) if (!kept.has(sheet)) sheet.remove();
-  sheets.forEach((sheet, index) => sheet.isConnected || ui.sheets.insertBefore(sheet, ui.sheets.children[index] ?? null));
+  arrange(ui.sheets, sheets);
 }
 
 function download(suffix, type, text) {
@@ -122,5 +116,6 @@ ui.saveMarkdown.addEventListener("click", () => {
   download(".md", "text/markdown", pages.map((page) => page.markdown).filter(Boolean).join("\n\n"));
 });
 ui.saveJson.addEventListener("click", () => {
-  download(".json", "application/json", JSON.stringify({ file: file.name, pages: pages.map(({ preview, ...page }) => page) }));
+  const read = { file: file.name, pages: pages.map(({ preview, ...page }) => page) };
+  download(".json", "application/json", JSON.stringify(read));
 });

@@ -30,7 +30,7 @@ export function assistantMessage({ task, answer, reasoning, found }) {
 }
 
 function fileView(file) {
-  const picture = file.preview && pictureView(file.preview, file.name);
+  const picture = file.preview?.image && pictureView(file.preview, file.name);
   const words = file.preview?.kind !== "picture" && element("figcaption", {}, caption(file));
   return element("figure", {}, picture, words);
 }
@@ -56,7 +56,8 @@ export function turnView(turn) {
   const reasoning = element("details", { className: "reasoning" }, summary, thoughts);
   const [found, text] = [element("div", { className: "found" }), element("div", { className: "text prose" })];
   const [facts, error] = [element("p", { className: "facts" }), element("p", { className: "error", role: "alert" })];
-  const reply = element("article", { className: "assistant", ariaLabel: "Answer" }, reasoning, found, text, facts, error);
+  const reply = element("article", { className: "assistant", ariaLabel: "Answer" });
+  reply.append(reasoning, found, text, facts, error);
   let previews = null;
 
   function show() {
