@@ -10,6 +10,7 @@ from visum.api.coco import write_coco
 from visum.api.grounding import Finding
 from visum.batch.job import Job, Line
 from visum.documents.disk_set import DiskSet
+from visum.engine.parsing import as_schema
 
 _NUMBER = re.compile(r"-[0-9.,]*[0-9]([eE][-+]?[0-9]+)?")
 # The full-width signs start a formula in East Asian editions of Excel.
@@ -107,7 +108,7 @@ def _field_rows(line: Line) -> Iterator[dict[str, Any]]:
 
 def _schema_fields(job: Job, lines: Iterable[Line]) -> list[str]:
     """The schema's properties, then any others that the answers have, as they may through $ref or anyOf."""
-    names = dict.fromkeys((job.options["schema"] or {}).get("properties", ()))
+    names = dict.fromkeys(as_schema(job.options["schema"]).get("properties", ()))
     for line in lines:
         if "text" in line:
             names |= dict.fromkeys(next(_field_rows(line)))

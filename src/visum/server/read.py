@@ -16,8 +16,7 @@ from starlette.responses import Response, StreamingResponse
 from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
 
 from visum.api.reading import Reading
-from visum.api.runner import Runner
-from visum.api.stream import Stream
+from visum.api.runner import Pending, Result, Runner
 from visum.documents.pages import Page
 from visum.documents.reader import PageReader
 from visum.documents.recipes import DOCLING, choose_recipe
@@ -107,8 +106,10 @@ class _CountingRunner(Runner):
         super().__init__()
         self._metrics, self._record = metrics, record
 
-    def answer(self, start: Callable[[], Stream]) -> Answer:
-        self._metrics.count(answer := super().answer(start))
+    def answer(self, start: Callable[[], Pending[Result]]) -> Result:
+        answer = super().answer(start)
+        assert isinstance(answer, Answer)  # a reader makes no choices
+        self._metrics.count(answer)
         self._record.prompt_tokens += len(answer.prompt_ids)
         self._record.cached_tokens += answer.cached_tokens
         self._record.completion_tokens += len(answer.output_ids)
