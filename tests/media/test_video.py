@@ -37,6 +37,8 @@ SAVED_AS = {
     "a late start": {"container": "matroska", "options": X264, "muxer": {"output_ts_offset": "700"}},
     "MPEG-PS": {"container": "vob", "codec": "mpeg2video", "options": {"g": "15", "bf": "2"}},
     "AVI": {"container": "avi", "codec": "mpeg4", "options": {"g": "15"}},
+    "H.264 in AVI": {"container": "avi", "options": X264},
+    "WMV": {"container": "asf", "codec": "wmv2"},
     "Motion JPEG": {"container": "avi", "codec": "mjpeg", "pixels": "yuvj420p"},
     "FLV": {"container": "flv", "options": X264},
 }

@@ -53,6 +53,10 @@ def test_a_bad_one_is_the_requests_fault(client, content, settings, cause):
     assert "messages[0].content[0]" in error["message"] + error["param"]
 
 
+def test_the_properties_say_that_the_model_takes_it(client):
+    assert client.get("/props").json()["takes_video"] is True
+
+
 def test_a_video_as_a_picture_names_the_right_part(client):
     url = question(CLIP)[0]["video_url"]["url"]
     assert "video_url" in refusal(client.chat([{"type": "image_url", "image_url": url}]))["message"]

@@ -20,6 +20,7 @@ class Profile:
     reads_documents: bool  # it has a recipe of its own. Any other model is simply asked to transcribe a page
     reasons: bool
     calls_tools: bool
+    takes_video: bool  # it was made for it. Any other gets frames as pictures
 
     @property
     def locates(self) -> bool:
@@ -52,6 +53,7 @@ def profile_of(model: Model, backends: Backends | None = None) -> Profile:
         locate_tasks=model.locate_tasks,
         mainly_locates=bool(family.grounding and family.grounding.specialist),
         reads_documents=choose_recipe(_Traits(model.name, family), None) is not PLAIN,
+        takes_video=family.takes_video,
         reasons=family.reasoning_markers is not None,
         calls_tools=model.calls_tools,
     )

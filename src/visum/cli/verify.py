@@ -6,7 +6,7 @@ import math
 import re
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import visum
 from visum.cli import flags
@@ -14,6 +14,7 @@ from visum.cli.pictures import MEDIA_MARKER, RAW_MARKER, add_picture_flags, file
 from visum.cli.terminal import exit_on_interrupt, harmless, note
 
 if TYPE_CHECKING:
+    from visum.media.pixels import Pixels
     from visum.verify.report import PictureReport, Report
     from visum.verify.trace import Question
 
@@ -66,7 +67,7 @@ def _questions(arguments: argparse.Namespace) -> "list[Question]":
     return [
         Question(
             name if len(pages) == 1 else f"{name}, picture {number}",
-            pixels,
+            cast("Pixels", pixels),  # it has no --video
             "".join(before),
             after,
             system,

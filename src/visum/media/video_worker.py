@@ -71,7 +71,9 @@ class OpenVideo:
         decoder.thread_type, decoder.thread_count = "AUTO", min(os.cpu_count() or 1, _MOST_THREADS)
         if decoder.name == "hevc":  # it passes over a bad slice, where the others mark the frame as corrupt
             decoder.options = {"err_detect": "explode"}
-        self._frames = self._decode(self._container.demux(self._stream))
+        # AVI keeps only the order of decoding. FFmpeg works out that of showing for older codecs, and not for these.
+        self._unordered = self._container.format.name == "avi" and decoder.name in ("h264", "hevc")
+        self._frames = self._decode(self._packets())
         self._shown: Any = None  # the frame at the time last asked for
         self._next: Any = None  # the one after it
 
@@ -113,7 +115,7 @@ class OpenVideo:
         tick, joinable = float(self._tick), self._container.format.name == "mpegts"  # a join looks like a loss
         listed = len(self._stream.index_entries) if self._container.format.name == "avi" else 0
         with _complaints_of(self._container.format.name) as complaints:
-            for packet in self._container.demux(self._stream):
+            for packet in self._packets():
                 read += bool(packet.size)
                 if packet.is_corrupt and not joinable:
                     raise _damaged("a frame is incomplete")
@@ -147,11 +149,11 @@ class OpenVideo:
         self._shown = self._next = None
         with suppress(av.FFmpegError):
             self._container.seek(math.floor((keyframe - _SEEK_MARGIN) / self._tick), stream=self._stream)
-            packets, least = self._container.demux(self._stream), round(keyframe / self._tick)
+            packets, least = self._packets(), round(keyframe / self._tick)
             for packet in packets:
                 if packet.is_keyframe and packet.pts is not None and packet.pts >= least:
                     self._frames = self._decode(chain([packet], packets))
-                    return packet.pts * self._tick <= time
+                    return bool(packet.pts * self._tick <= time)
         return False
 
     def frame_at(self, time: float) -> Any:
@@ -164,16 +166,25 @@ class OpenVideo:
             raise _damaged("no frame can be decoded")
         return self._shown
 
+    def _packets(self) -> Iterator[Any]:
+        for packet in self._container.demux(self._stream):
+            if self._unordered:
+                packet.pts = packet.dts
+            yield packet
+
     def _decode(self, packets: Iterator[Any]) -> Iterator[Any]:
         """From the first keyframe on. What is shown before it may refer to frames that were never read."""
         first, latest = None, None
+        times: list[int] = []
         for packet in packets:
             if first is None and packet.is_keyframe:
                 first = latest = packet.pts or 0
+            if self._unordered and first is not None and packet.pts is not None:
+                times.append(packet.pts)
             for frame in () if first is None else packet.decode():
                 _check_size(frame.width, frame.height)
                 frame.time_base = self._tick
-                frame.pts = latest = latest if frame.pts is None else frame.pts
+                frame.pts = latest = times.pop(0) if times else latest if frame.pts is None else frame.pts
                 if frame.pts >= first:
                     if frame.is_corrupt:
                         raise _damaged("a frame cannot be decoded")

@@ -108,8 +108,14 @@ class Qwen3Video(_QwenVideo):
 
     def plan(self, stretch: Stretch, budget: int | None) -> list[FrameGroup]:
         indexes = np.linspace(0, len(stretch.frames) - 1, count := self.count(stretch)).round()
-        limits = {"min_pixels": self.min_pixels, "max_pixels": self.max_pixels, "frames": 2 * math.ceil(count / 2)}
-        sizing = _ClipResize(**vars(self.pictures) | limits)
+        sizing = _ClipResize(
+            unit=self.pictures.unit,
+            filter=self.pictures.filter,
+            markers=self.pictures.markers,
+            min_pixels=self.min_pixels,
+            max_pixels=self.max_pixels,
+            frames=2 * math.ceil(count / 2),
+        )
         picture = replace(plan_within(sizing, stretch.size, budget), row_token=VIDEO_TOKEN)
         return [
             FrameGroup(pair, with_text(picture, f"<{sum(map(stretch.time_of, pair)) / 2:.1f} seconds>"))

@@ -112,6 +112,7 @@ def _add_status(app: FastAPI, service: Service) -> None:
             "reads_documents": profile.reads_documents,
             "reasons": profile.reasons,
             "calls_tools": profile.calls_tools,
+            "takes_video": profile.takes_video,
             "loaded": listed.loaded,
             "memory_bytes": listed.memory_bytes,
             "default_task": "detect" if profile.mainly_locates else "chat",

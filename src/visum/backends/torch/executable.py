@@ -59,7 +59,7 @@ class TorchExecutable(Executable):
             padded |= dict.fromkeys(self._span_rows, len(batches[0].cells))
             results = yield from self._static_steps.run(self._operands(call, batches, padded)._replace(static=True))
         else:
-            results = yield from self._compute(self._operands(call, batches, counts).converted(self._device.upload))
+            results = yield from self._compute(self._uploaded(self._operands(call, batches, counts)))
 
         recurrent = [
             (span.state, states[index].clone())
@@ -72,6 +72,17 @@ class TorchExecutable(Executable):
         for state, vector in recurrent:
             state.recurrent = vector
         return outputs
+
+    def _uploaded(self, operands: Operands) -> Operands:
+        """Inputs that are one array, as a still picture's two frames are, go to the device once."""
+        uploaded: dict[object, torch.Tensor] = {}
+
+        def upload(tensor: torch.Tensor) -> torch.Tensor:
+            if (place := (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)) not in uploaded:
+                uploaded[place] = self._device.upload(tensor)
+            return uploaded[place]
+
+        return operands.converted(upload)
 
     def _batches(self, call: Call, groups: Sequence[Sequence[Span]], *, padded: bool) -> Iterator[Batch]:
         first = 0
