@@ -1,5 +1,7 @@
 """Whatever a model samples, a call fits its function's schema."""
 
+import threading
+
 import pytest
 from calls.callers import CALLERS, bare, caller, encode, function, named, wish
 
@@ -161,3 +163,18 @@ def test_a_schemas_own_text_may_spell_a_token(name):
     tools, options = [function("f", {text: {"const": text}}, [text])], {"parallel_tool_calls": False}
     answer = caller(name).ask("Go.", tools=tools, tool_choice="required", **options)
     assert bare(answer.tool_calls) == [("f", {text: text})]
+
+
+def test_the_grammar_is_ready_before_the_answer_begins_and_serves_later_turns(monkeypatch):
+    from visum.engine.tools import compiled
+
+    threads, write = [], compiled.call_grammar
+    monkeypatch.setattr(
+        compiled, "call_grammar", lambda *a, **k: threads.append(threading.get_ident()) or write(*a, **k)
+    )
+    call = "<tool_call>\n<function=once>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call><|im_end|>"
+    wish(monkeypatch, encode(model := caller("xml"), call))
+    streams = [model.stream(text, tools=[function("once", {"a": {"type": "integer"}})]) for text in "AB"]
+    assert threads == [threading.get_ident()]
+    assert [bare(stream.result().tool_calls) for stream in streams] == [[("once", {"a": 1})]] * 2
+    assert len(threads) == 1

@@ -1,5 +1,6 @@
 """Holding an answer to a JSON schema or a grammar, with llguidance."""
 
+import copy
 import json
 import re
 import warnings
@@ -46,6 +47,12 @@ class Constraint:
     def is_complete(self) -> bool:
         """Whether the answer may end here."""
         return self._matcher.is_accepting()
+
+    def copy(self) -> "Constraint":
+        """One that goes its own way from here. It is much quicker than compiling again."""
+        twin = copy.copy(self)
+        twin._matcher, twin.tokens = self.copy_matcher(), self.tokens.copy()
+        return twin
 
     def copy_matcher(self) -> LLMatcher:
         return self._matcher.deep_copy()

@@ -1,7 +1,6 @@
 """The tool calls in an answer that is being written."""
 
 import hashlib
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -40,11 +39,11 @@ class Caller:
     def __init__(
         self, family: Family, form: CallFormat, options: Options, prompt_ids: Sequence[int], vocabulary: int
     ) -> None:
-        self._family, self._form, self._vocabulary = family, form, vocabulary
+        self._family, self._vocabulary = family, vocabulary
         self._functions = callable_functions(options)
         if self._functions and options.get("ignore_eos"):
             raise RequestError("an answer with tool calls must be able to end. Leave out ignore_eos.")
-        self._parallel = options.get("parallel_tool_calls") is not False and isinstance(options["tool_choice"], str)
+        parallel = options.get("parallel_tool_calls") is not False and isinstance(options["tool_choice"], str)
         self._tokens = {family.token(text): text for text in form.tokens}
         self._opening = next(iter(self._tokens), None)
         self._stop = family.tokenizer.id_of(form.stop_token) if form.stop_token else None
@@ -52,7 +51,12 @@ class Caller:
         self._digest = hashlib.sha256(np.array(prompt_ids, np.int64).tobytes())
         self._held = ""
         self._has_begun = False
-        self.constraint = self._compile() if must_call(options) else None
+        self._ready: Constraint | None = None
+        if self._functions:  # now, because a call begins on the engine's thread, which every other answer needs
+            from visum.engine.tools.compiled import call_constraint
+
+            self._ready = call_constraint(family, form, self._functions, vocabulary, parallel=parallel)
+        self.constraint = self._ready if must_call(options) else None
 
     def allowed(self, reasoner: Reasoner) -> NDArray[np.bool_] | None:
         allowed = reasoner.allowed()
@@ -69,8 +73,8 @@ class Caller:
         """Whether the token is part of a call. Any other is left to the reasoner."""
         if token in self._family.end_tokens or token == self._stop or reasoner.is_open:
             return False
-        if self.constraint is None and token == self._opening and not reasoner.has_begun:
-            self.constraint = self._compile()
+        if self._ready and self.constraint is None and token == self._opening and not reasoner.has_begun:
+            self.constraint = self._ready
             reasoner.constrain(self.constraint)
         if self.constraint is None or reasoner.comes_first(token):
             return False
@@ -102,22 +106,3 @@ class Caller:
         """From the prompt and the calls, so that the same answer is the same in every way."""
         self._digest.update(b"call")
         return f"call_{self._digest.hexdigest()[:24]}"
-
-    def _compile(self) -> "Constraint":
-        from visum.engine.constraints import Constraint
-        from visum.engine.tools.grammar import call_grammar, unforced_if_spelling
-
-        tokens = {text: token for token, text in self._tokens.items()}
-        markers = [text for text, control in self._family.tokenizer.added.values() if control or text.startswith("<")]
-
-        def compiled(*, loose: bool) -> Constraint:
-            grammar = call_grammar(self._form, tokens, self._functions, parallel=self._parallel, loose=loose)
-            return Constraint(
-                unforced_if_spelling(grammar, markers), self._family, self._vocabulary, also_ends=self._stop
-            )
-
-        try:
-            return compiled(loose=False)
-        except RequestError:  # limits that compile one by one can be too much together
-            warnings.warn("the tools' patterns, lengths and ranges are too intricate to enforce.", stacklevel=2)
-            return compiled(loose=True)
