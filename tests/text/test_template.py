@@ -132,3 +132,20 @@ def test_a_template_that_takes_parts_but_wants_its_system_message_as_a_string():
     )
     turns = [{"role": role, "content": [{"type": "text", "text": role[0]}]} for role in ("system", "user")]
     assert ChatTemplate(source, "t").render(turns, bos_token="", eos_token="") == "[system]s[user]u"
+
+
+@pytest.mark.parametrize("on_later", ["", "{{ raise_exception('it must be at the beginning') }}"])
+@pytest.mark.parametrize(
+    ("roles", "expected"),
+    [
+        ("system system user", "(0\n1)[2]"),
+        ("system user assistant system system user", "(0)[1]2[3\n4\n5]"),
+        ("user system system", "[0\n1\n2]"),
+        ("user assistant system", "[0]1[2]"),
+    ],
+)
+def test_no_system_message_is_lost_where_the_template_takes_only_the_first(on_later, roles, expected):
+    source = "{% for m in messages %}{% if m.role == 'user' %}[{{ m.content }}]{% elif m.role == 'assistant' %}"
+    source += "{{ m.content }}{% elif loop.first %}({{ m.content }}){% else %}" + on_later + "{% endif %}{% endfor %}"
+    messages = [{"role": role, "content": str(index)} for index, role in enumerate(roles.split())]
+    assert ChatTemplate(source, "t").render(messages, bos_token="", eos_token="") == expected

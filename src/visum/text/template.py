@@ -1,7 +1,8 @@
 """Chat templates: where a checkpoint keeps them, and how transformers renders them."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
+from itertools import takewhile
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any
@@ -47,10 +48,11 @@ class ChatTemplate:
         **arguments: Any,
     ) -> str:
         """`arguments` are further variables of the template, such as `tools` or `enable_thinking`."""
-        if any(message["role"] == "system" for message in messages) and not self._takes_system:
-            messages = list(map(_plain_system, messages)) if self._takes_plain_system else _fold_system(messages)
+        if any(map(_is_system, messages[1:])) and not self._takes_later_system:
+            messages = _with_one_system(messages)
         tokens = {"bos_token": bos_token, "eos_token": eos_token}
-        return self._render(messages, arguments | tokens | {"add_generation_prompt": add_generation_prompt})
+        variables = arguments | tokens | {"add_generation_prompt": add_generation_prompt}
+        return self._render(self._with_system_taken(messages), variables)
 
     @cached_property
     def takes_parts(self) -> bool:
@@ -87,8 +89,25 @@ class ChatTemplate:
         """Some that take parts elsewhere want a system message as one string, as Gemma 4's first did."""
         return self.takes_parts and _PROBE in self._probe(system=_PROBE, user=[{"type": "text", "text": "?"}])
 
+    @cached_property
+    def _takes_later_system(self) -> bool:
+        """One that is not the first message. Qwen3-VL's leaves it out, and Qwen3.5's and Gemma 3's refuse it."""
+        turns = ("user", "?"), ("assistant", "!"), ("system", _PROBE), ("user", "?")
+        messages = [
+            {"role": role, "content": [{"type": "text", "text": text}] if self.takes_parts else text}
+            for role, text in turns
+        ]
+        return _PROBE in self._tried(self._with_system_taken(messages))
+
+    def _with_system_taken(self, messages: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
+        if not any(map(_is_system, messages)) or self._takes_system:
+            return messages
+        return list(map(_plain_system, messages)) if self._takes_plain_system else _fold_system(messages)
+
     def _probe(self, arguments: Mapping[str, Any] | None = None, **contents: Any) -> str:
-        messages = [{"role": role, "content": content} for role, content in contents.items()]
+        return self._tried([{"role": role, "content": content} for role, content in contents.items()], arguments)
+
+    def _tried(self, messages: Sequence[Mapping[str, Any]], arguments: Mapping[str, Any] | None = None) -> str:
         variables = {"bos_token": "", "eos_token": "", "add_generation_prompt": True, **(arguments or {})}
         try:
             return self._render(messages, variables)
@@ -110,6 +129,17 @@ class ChatTemplate:
         )
 
 
+def _is_system(message: Mapping[str, Any]) -> bool:
+    return bool(message["role"] == "system")
+
+
+def _with_one_system(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """The system messages at the start become one, and the later ones part of a user's turn."""
+    first = list(takewhile(_is_system, messages))
+    joined = [{**first[0], "content": reduce(_joined, (message["content"] for message in first))}] if first else []
+    return [*joined, *_fold_system(messages[len(first) :])]
+
+
 def _plain_system(message: Mapping[str, Any]) -> Mapping[str, Any]:
     content = message["content"]
     if message["role"] != "system" or isinstance(content, str):
@@ -118,16 +148,19 @@ def _plain_system(message: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _fold_system(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-    """As in llama.cpp, a system message and a line break open the user's turn. With no such turn, it becomes one."""
+    """As in llama.cpp, a system message and a line break open the user's turn.
+
+    With no such turn after it, it ends the one before it, or else becomes one.
+    """
     backwards: list[Mapping[str, Any]] = []
     for message in reversed(messages):
-        if message["role"] != "system":
-            backwards.append(message)
-        elif backwards and backwards[-1]["role"] == "user":
-            backwards[-1] = {**backwards[-1], "content": _joined(message["content"], backwards[-1]["content"])}
+        roles = message["role"], backwards[-1]["role"] if backwards else None
+        if roles in (("system", "user"), ("system", "system"), ("user", "system")):
+            kept = message if roles[0] == "user" else backwards[-1]
+            backwards[-1] = {**kept, "content": _joined(message["content"], backwards[-1]["content"])}
         else:
-            backwards.append({**message, "role": "user"})
-    return backwards[::-1]
+            backwards.append(message)
+    return [{**message, "role": "user"} if _is_system(message) else message for message in reversed(backwards)]
 
 
 def _joined(first: Any, second: Any) -> Any:
