@@ -1,6 +1,7 @@
 """A server of several models, through its routes."""
 
 import shutil
+import socket
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,9 +11,11 @@ import tiny
 from server.harness import (
     Settings,
     bits,
+    body,
     eventually,
     expected,
     parts,
+    post_and_wait,
     refusal,
     serving,
     serving_all,
@@ -180,3 +183,20 @@ def test_a_model_with_no_name_and_one_over_the_budget(capsys):
     assert "is not NAME=MODEL" in capsys.readouterr().err
     with pytest.raises(visum.ModelError, match=r"small: its weights need .* Raise --models-ram"):
         offering(memory_bytes=1000).named(wanted("small"))
+
+
+def test_a_client_that_does_not_read_keeps_no_model_loaded(offers):
+    with serving_all(offers, idle_seconds=0) as server:
+        server.server._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        with post_and_wait(server, body(stream=True, max_tokens=60, ignore_eos=True, top_logprobs=100)):
+            eventually(lambda: server.metric("visum_tokens_total", kind="completion") and not loaded(server))
+            assert server.metric("visum_requests_sending") == 1
+
+
+def test_a_picture_budget_is_for_the_models_that_can_keep_it():
+    fixed, notes = Wanted("fixed", str(tiny.checkpoint("gemma-3"))), []
+    small, large = offering(notes, defaults={"image_max_tokens": 2}).named([*wanted("liquid"), fixed])
+    assert (small.defaults, large.defaults) == ({"image_max_tokens": 2}, {})
+    assert notes == ["--image-max-tokens does not apply to fixed."]
+    with pytest.raises(visum.RequestError, match="fixed: this model needs at least"):
+        offering(defaults={"image_max_tokens": 2}).named([fixed])

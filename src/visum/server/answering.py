@@ -114,6 +114,7 @@ async def _submit(service: Service, served: Served, question: Question, ticket: 
             ]
 
     job = service.submit(ticket, Work(open_streams, describe, attachments.abandon, question.choices))
+    job.when_done(ticket.pin.close)
     await job.read()
     return job
 

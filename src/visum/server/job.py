@@ -61,6 +61,10 @@ class Job:
             parts.append(part)
         return b"".join(parts)
 
+    def when_done(self, callback: Callable[[], None]) -> None:
+        """After its last token, however much of the reply is still unread."""
+        self._task.add_done_callback(lambda _task: callback())
+
     def close(self) -> None:
         self._closed = True
         self._output.put_nowait(stopping())

@@ -24,9 +24,11 @@ from visum.checkpoint.pairing import GgufPair
 from visum.checkpoint.sources import hub_model
 from visum.engine.options import Options
 from visum.errors import Error, ModelError, RequestError
+from visum.preprocessing.plan import plan_within
 from visum.server.settings import Settings
 
 _USUAL_TOKENS = 4096  # of a prompt and its answer. A trained length, such as 262,144, would fill any budget
+_USUAL_PICTURE = 640, 480
 _SHARE_OF_MEMORY = 0.75  # the rest is for requests' pictures, and for the system
 _SHARE_FOR_CACHES = 1 / 8  # of the budget, for each model
 
@@ -161,6 +163,12 @@ def _suited_defaults(model: Model, name: str, defaults: Options) -> tuple[Option
     if "decode" in kept and (error := _fault(model, name, Options(decode=kept["decode"]))):
         unsuited["--decode"] = error
         del kept["decode"]
+    if "image_max_tokens" in kept:
+        try:
+            plan_within(model._family.preprocessing, _USUAL_PICTURE, kept["image_max_tokens"])
+        except RequestError as too_low:
+            unsuited["--image-max-tokens"] = RequestError(f"{name}: {too_low}")
+            del kept["image_max_tokens"]
     if error := _fault(model, name, kept):
         raise error
     return kept, unsuited

@@ -65,7 +65,7 @@ class Service:
         return _listed(self._resident(name))
 
     async def use(self, name: str | None, ticket: Ticket, *, keep_seconds: float | None = None) -> Served:
-        """Load the model if need be, and pin it until the ticket ends.
+        """Load the model if need be, and pin it until the ticket, or its `pin`, ends.
 
         Call it once for a ticket: one that held a model while it waited for another could wait for ever.
         `keep_seconds` is Ollama's `keep_alive`: how long it may then be idle. 0 unloads it, and `math.inf` keeps it.
@@ -75,7 +75,7 @@ class Service:
         ticket.record.model = resident.offer.name
         if self._stopped:
             raise stopping()
-        model = await self._residency.pin(resident, ticket, None if self._alone else keep_seconds)
+        model = await self._residency.pin(resident, ticket.pin, None if self._alone else keep_seconds)
         return Served(resident.offer.name, model, resident.offer.defaults, self._other_fields)
 
     async def unload(self, name: str | None) -> None:

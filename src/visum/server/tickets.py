@@ -52,6 +52,7 @@ class Ticket(ExitStack):
         self._everyone = everyone
         everyone.add(self)
         self.callback(everyone.remove, self)
+        self.pin = self.enter_context(ExitStack())  # keeps its model loaded, and may be closed sooner
 
     def take_place(self) -> None:
         self._everyone.check_room()
