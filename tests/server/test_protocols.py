@@ -116,6 +116,7 @@ def test_ordinary_requests(server, fields, prompt):
         ),
         (CHAT, user([image(URL) | {"second": BASE64}]), "messages[0].content[0].second"),
         (CHAT, user([{"image_url": URL}]), "messages[0].content[0]"),
+        (CHAT, user(["Hi", URL]), "messages[0].content[1]"),
         (CHAT, user([{"type": "input_image", "image_url": URL}]), "messages[0].content[0]"),
         (CHAT, {"messages": [{"role": "system", "images": [BASE64]}, *HI]}, "messages[0].images[0]"),
         (CHAT, {"messages": [*HI, {"role": "assistant", "content": parts([PICTURE])}]}, "messages[1].content[0]"),

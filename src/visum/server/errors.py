@@ -88,6 +88,8 @@ def as_refusal(error: Exception) -> Refusal:
         return _invalid(error)
     if isinstance(error, HTTPException):
         remedy = "To ask the model, POST to /v1/chat/completions. /openapi.json lists the routes."
+        if methods := (error.headers or {}).get("Allow"):
+            remedy = f"This route takes {methods}."
         refusal = Refusal(error.status_code, f"{error.detail}. {remedy}")
         refusal.headers = error.headers
         return refusal

@@ -25,6 +25,8 @@ _MEDIA_KEY = re.compile(
 )
 # A data URL, or the base64 of a PNG, JPEG, GIF, WebP or PDF.
 _MEDIA_VALUE = re.compile(r"\s*(?:data:(?:image/|video/|audio/|application/pdf)|iVBORw0K|/9j/|R0lGOD|UklGR|JVBERi0)")
+_DATA_URL = re.compile(r"\s*data:(?:image/|video/|application/pdf)[^\s,]{0,100},[A-Za-z0-9+/]{16}", re.IGNORECASE)
+_AS_A_PICTURE = "Send it in a user's message, in this protocol's form for a picture"
 _BOOKKEEPING = ("metadata",)  # the client's own notes, which no protocol shows to a model
 _MOST_UNREAD_VALUES = 10_000  # in one field
 
@@ -38,7 +40,7 @@ class Strict(BaseModel):
     def _leaves_no_picture_unread(self) -> Self:
         for key, value in (self.model_extra or {}).items():
             if key not in _BOOKKEEPING and _may_hold_media(key, value):
-                raise invalid("it seems to hold a picture or file, which is not read here. Send it in a message", key)
+                raise invalid("it seems to hold a picture or file, which is not read here. " + _AS_A_PICTURE, key)
         return self
 
 
@@ -90,6 +92,9 @@ def parts_from(text_type: str, schema: Any) -> BeforeValidator:
         if not isinstance(content, str | list | dict | None):
             raise invalid(f"it must be a string or a list of parts, not {json.dumps(content)[:100]}")
         parts = content if isinstance(content, list) else [content or ""]
+        for index, part in enumerate(parts if parts is content else ()):
+            if isinstance(part, str) and _DATA_URL.match(part):
+                raise invalid(f"it is a data URL, and a string among the parts is text. {_AS_A_PICTURE}", index)
         return [{"type": text_type, "text": part} if isinstance(part, str) else part for part in parts]
 
     return BeforeValidator(as_parts, json_schema_input_type=schema)
