@@ -213,3 +213,25 @@ def test_each_turn_reuses_all_that_came_before_the_last_answer(monkeypatch, thin
         fresh = model.ask(chat.messages[:-1], think=think)
         assert (answer.cached_tokens, answer.text, answer.logprobs) == (shared, "Ok", fresh.logprobs)
         shared = len(answer.prompt_ids) - block
+
+
+@pytest.mark.parametrize("options", [{}, {"speculate": False}, {"schema": YES}])
+def test_a_spent_budget_closes_the_reasoning(style, options):
+    model, write = style
+    tokenizer, (opening, closing) = model._family.tokenizer, model._family.reasoning_markers
+    ids, marker = write("abcdefgh, " * 9), tokenizer.encode_stretches(["", closing])[1]
+    start = len(tokenizer.encode_stretches(["", opening.rstrip()])[1]) if opening[0] == spelt(model, ids[:3])[0] else 0
+    for budget in (0, 7):
+        answer = model.ask("Hi", think=True, reasoning_budget=budget, max_tokens=40, **options)
+        assert answer.output_ids[: start + budget + len(marker)] == ids[: start + budget] + marker
+        assert answer.reasoning == spelt(model, ids[start : start + budget]).strip()
+        assert answer.text == '"yes"' if "schema" in options else answer.text
+
+
+def test_a_budget_leaves_alone_reasoning_that_ends_or_is_ending(style):
+    model, write = style
+    ids, tokenizer = write("Hm.", "Ok"), model._family.tokenizer
+    least = len(tokenizer.encode_stretches(["", "Hm."])[1]) + (model._family.reasoning_markers == CHANNEL)
+    for budget in range(least, least + 5):  # some end inside a marker of several tokens
+        answer = model.ask("Hi", think=True, reasoning_budget=budget, max_tokens=60)
+        assert (answer.output_ids, answer.reasoning, answer.text) == (ids, "Hm.", "Ok")

@@ -21,6 +21,8 @@ def test_reasoning_goes_to_standard_error(thinking, monkeypatch):
     done = thinking("run", "-p", "Hi", "--json")
     assert (json.loads(done.out)["reasoning"], json.loads(done.out)["text"], done.err) == ("Hm.", "Ok", "")
     assert "only reasoning" in thinking("run", "-p", "Hi", "-n", 2).err
+    cut = json.loads(thinking("run", "-p", "Hi", "--json", "-n", 9, "--reasoning-budget", 0).out)
+    assert cut["text"] and not cut.get("reasoning")
     monkeypatch.setattr("sys.stdin", io.StringIO("Hi\nAgain\n"))
     done = thinking("chat")
     assert (done.out, done.err) == ("Ok\n" * 2, "Thinking: Hm.\n\n" * 2)

@@ -32,6 +32,10 @@ def test_a_request_overrides_the_servers_settings(monkeypatch):
             ({}, True, standing),
             ({"think": False}, False, {"note": "N"}),
             ({"reasoning_effort": "none"}, False, {"note": "N"}),
+            ({"enable_thinking": False}, False, {"note": "N"}),
+            ({"thinking": {"type": "disabled"}}, False, {"note": "N"}),
+            ({"reasoning": {"enabled": False}}, False, {"note": "N"}),
+            ({"reasoning": {"effort": "high"}}, True, standing | {"reasoning_effort": "high"}),
             ({"reasoning_effort": "high"}, True, standing | {"reasoning_effort": "high"}),
             ({"chat_template_kwargs": {"enable_thinking": False, "note": "M"}}, False, {"note": "M"}),
             ({"chat_template_kwargs": {"style": "end"}}, True, standing | {"style": "end"}),
@@ -42,9 +46,28 @@ def test_a_request_overrides_the_servers_settings(monkeypatch):
             ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
             ({"reasoning_effort": "none", "think": True}, "reasoning_effort"),
             ({"reasoning_format": "none"}, "reasoning_format"),
-            ({"thinking_budget_tokens": 10}, "thinking_budget_tokens"),
+            ({"enable_thinking": False, "think": True}, "enable_thinking"),
+            ({"reasoning": {"exclude": True}}, "reasoning.exclude"),
+            ({"thinking_budget_tokens": -2}, "thinking_budget_tokens"),
         ]:
             assert refusal(server.chat(**fields))["param"] == param
+
+
+def test_a_budget_holds_under_each_protocols_name(monkeypatch):
+    model = thinker(monkeypatch)
+    script(monkeypatch, model, "abcdefgh, " * 9)
+    cut, standing = (model.ask("Hello", max_tokens=12, reasoning_budget=budget) for budget in (3, 6))
+    assert cut.reasoning and len(cut.reasoning) < len(standing.reasoning) and cut.text
+    names = "reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"
+    anthropic = {"thinking": {"type": "enabled", "budget_tokens": 3}}
+    with serving(model, defaults={"reasoning_budget": 6}) as server:
+        for fields in (*({name: 3} for name in names), {"reasoning": {"max_tokens": 3}}, anthropic):
+            assert bits(server.chat(max_tokens=12, **fields)) == bits(cut), fields
+        assert bits(server.chat(max_tokens=12, thinking_budget=-1)) == bits(standing)
+        blocks = server.post("/v1/messages", json=body(max_tokens=12, **anthropic)).json()["content"]
+        assert (blocks[0]["thinking"], blocks[1]["text"].strip()) == (cut.reasoning, cut.text.strip())
+        asked = body(options={"num_predict": 12, "thinking_budget": 3}, max_tokens=None, stream=False)
+        assert server.post("/api/chat", json=asked).json()["message"]["thinking"] == cut.reasoning
 
 
 @pytest.mark.parametrize("key", ["reasoning_content", "reasoning"])
@@ -74,6 +97,7 @@ def test_follow_ups_reuse_a_recurrent_state(monkeypatch):
 def test_a_model_that_neither_thinks_nor_hears():
     with serving(uncached()) as server:
         unchanged = {"reasoning_effort": "none", "reasoning_format": "none", "chat_template_kwargs": {"a": 1}}
+        unchanged |= {"thinking": False, "reasoning": {"exclude": True}, "thinking_budget_tokens": 0}
         assert bits(reply := server.chat(**unchanged)) == bits(server.chat())
         assert reply.json()["choices"][0]["message"].keys() == {"role", "content"}
         assert bits(server.chat(reasoning_effort="high")) == bits(server.chat(think=True)) == bits(reply)

@@ -103,6 +103,8 @@ def add_generation_flags(parser: argparse.ArgumentParser) -> None:
     add("--think", "-rea", "--reasoning", type=_switch, metavar="on|off", help=think)
     effort = "none is --think off; any other is on, and goes to the chat template"
     add("--reasoning-effort", metavar="LEVEL", help=effort)
+    budget = "the most tokens of reasoning, after which the answer begins (default: -1, no limit)"
+    add("--reasoning-budget", type=_automatic_below(0), metavar="N", help=budget)
     add("--chat-template-kwargs", action="append", metavar="JSON", help="an object of the chat template's variables")
 
     add = parser.add_argument_group("sampling", "Greedy, unless these or the checkpoint say otherwise.").add_argument

@@ -34,7 +34,6 @@ _NEUTRAL: dict[str, tuple[float | str, ...]] = {
     "--xtc-probability --dry-multiplier --dynatemp-range --mirostat --rope-freq-base --yarn-orig-ctx": (0,),
     "--adaptive-target --yarn-ext-factor --yarn-attn-factor --yarn-beta-slow --yarn-beta-fast": (-1,),
     "--image-min-tokens": (-1, 0),
-    "--reasoning-budget": (-1,),
     "--reasoning-format": ("auto", "deepseek"),
 }
 _REFUSED = {
@@ -43,7 +42,7 @@ _REFUSED = {
     "--control-vector --control-vector-scaled --control-vector-layer-range": "Leave it out.",
     "--audio": "visum takes no audio. Give a transcript as text.",
     "--reasoning-preserve --no-reasoning-preserve": "Give the template's own variable with --chat-template-kwargs.",
-    "--reasoning-budget-message": "Use --think off, or -n.",
+    "--reasoning-budget-message": "The budget only closes the reasoning. Leave it out.",
     "--video": "Use `visum run`, `visum chat` or `visum batch`.",
     "--no-mmproj --no-mmproj-auto": "The projector is always loaded. Leave it out.",
     "-mu --model-url -mmu --mmproj-url -dr --docker-repo": "Download the files, and name them with -m and --mmproj.",

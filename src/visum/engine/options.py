@@ -56,6 +56,7 @@ class Options(TypedDict, total=False):
     special: bool | None
     cache_prompt: bool | None
     think: bool | None
+    reasoning_budget: int | None
     template_arguments: Mapping[str, Any] | None
     speculate: bool | None
     draft: str | Sequence[str | DraftSource] | None
@@ -77,6 +78,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "seed": (int, -math.inf, math.inf),
     "top_logprobs": (int, 0, 100),
     "image_max_tokens": (int, 1, math.inf),
+    "reasoning_budget": (int, 0, math.inf),
 }
 _TYPES: dict[str, type] = {"grammar": str, "logit_bias": Mapping, "template_arguments": Mapping}
 _TYPES |= dict.fromkeys(("include_stop", "ignore_eos", "special", "cache_prompt", "think", "speculate"), bool)

@@ -1,4 +1,4 @@
-"""The reasoning in an answer that is being written, and a constraint that waits for its end."""
+"""The reasoning in an answer that is being written, its budget, and a constraint that waits for its end."""
 
 from typing import TYPE_CHECKING
 
@@ -20,7 +20,15 @@ _LONGEST_GAP = 2  # tokens of line breaks between the reasoning and a constraine
 class Reasoner:
     """For each token: `allowed`, then `accept`, then `split` with its text."""
 
-    def __init__(self, family: Family, thinking: Thinking, constraint: "Constraint | None", vocabulary: int) -> None:
+    def __init__(
+        self,
+        family: Family,
+        thinking: Thinking,
+        constraint: "Constraint | None",
+        vocabulary: int,
+        budget: int | None = None,
+    ) -> None:
+        """After `budget` tokens of reasoning, only the closing marker may follow."""
         self._family, self.constraint, self._vocabulary = family, constraint, vocabulary
         self._forbidden = thinking.forbidden
         self._waiting = thinking.expected and constraint is not None
@@ -33,6 +41,8 @@ class Reasoner:
         self._splitter = ReasoningSplitter(opening, closing, thinking.stage)
         self._stray = dict.fromkeys(map(ord, self._stand_ins.values()))
         self._opening_ids, self._opening_written = opening_ids, 0
+        self._closing_ids, self._budget = closing_ids, budget
+        self._reasoning_ids: list[int] = []
         self._line_breaks, self._gap = [ids[0] for ids in breaks if len(ids) == 1], 0
 
     @property
@@ -63,6 +73,10 @@ class Reasoner:
         return self._stand_ins.get(token) if self.is_open or self._splitter.stage is Stage.UNDECIDED else None
 
     def allowed(self) -> NDArray[np.bool_] | None:
+        if self.is_open and self._budget is not None and len(self._reasoning_ids) >= self._budget:
+            allowed = np.zeros(self._vocabulary, np.bool_)
+            allowed[self._next_closing_id()] = True
+            return allowed
         if self.constraint is None:
             return None
         if self._waiting and self.is_open:
@@ -75,6 +89,8 @@ class Reasoner:
         return allowed
 
     def accept(self, token: int) -> None:
+        if self.is_open:
+            self._reasoning_ids.append(token)
         if self.constraint is None or (self._waiting and self.is_open):
             return
         if not self.comes_first(token):
@@ -98,6 +114,11 @@ class Reasoner:
             # It shares a token with the closing marker, so no constraint has held it.
             answer, self._splitter.stage = "", Stage.CLOSED
         return reasoning.translate(self._stray), answer.translate(self._stray)
+
+    def _next_closing_id(self) -> int:
+        """A marker of ordinary text takes several tokens, and the model may have begun it by itself."""
+        closing = self._closing_ids
+        return closing[max((n for n in range(1, len(closing)) if self._reasoning_ids[-n:] == closing[:n]), default=0)]
 
     def _before_answer(self) -> list[int]:
         """The tokens that may come next and are no part of a constrained answer."""

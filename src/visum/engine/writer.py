@@ -50,7 +50,7 @@ class Writer:
             from visum.engine.constraints import Constraint, compile_grammar
 
             constraint = Constraint(compile_grammar(options), family, vocabulary)
-        self.reasoner = Reasoner(family, thinking, constraint, vocabulary)
+        self.reasoner = Reasoner(family, thinking, constraint, vocabulary, options.get("reasoning_budget"))
         check_sampler(family.generation, options)
         rules = LogitRules(family.generation, prompt_ids, vocabulary, family.end_tokens)
         if rules and (mode := options.get("decode")) in ("fast", "hybrid"):

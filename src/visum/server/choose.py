@@ -25,6 +25,7 @@ from visum.server.tickets import Ticket
 from visum.server.validation import Many, Strict
 
 _NEUTRAL = {"stream": False, "n": 1, "think": False, "logprobs": False, "reasoning_effort": "none"}
+_NEUTRAL |= {"enable_thinking": False, "thinking": {"type": "disabled"}, "reasoning": {"effort": "none"}}
 
 
 class ChooseRequest(Strict):

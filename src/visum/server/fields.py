@@ -88,13 +88,10 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 _UNSUPPORTED_IN_REASONING: dict[str, tuple[Any, ...]] = {
     "reasoning_format": ("auto", "deepseek"),
     "include_reasoning": (True,),
-    "reasoning": ({},),
-    "thinking": ({},),
-    "enable_thinking": (),
-    **dict.fromkeys(("reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"), (-1,)),
+    "reasoning.exclude": (False,),
+    "reasoning_budget_message": ("",),
 }
 _COUNTERPARTS = {
-    **dict.fromkeys(("reasoning", "thinking", "enable_thinking"), "think or reasoning_effort"),
     "n_cmpl": "n",
     "options": "fields at the top level",
     "preserved_tokens": "skip_special_tokens",

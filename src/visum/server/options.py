@@ -23,7 +23,16 @@ def read_options(request: Generation, defaults: Options, further: Mapping[str, O
     """
     given: dict[str, Any] = {name: getattr(request, name) for name in _PLAIN_OPTIONS}
     limits = request.max_tokens, request.max_completion_tokens, request.n_predict, defaults.get("max_tokens")
-    given["max_tokens"] = min((limit for limit in limits if limit is not None and limit >= 0), default=None)
+    given["max_tokens"] = _smallest(*limits)
+    given["reasoning_budget"] = _smallest(
+        request.reasoning_budget,
+        request.reasoning_budget_tokens,
+        request.thinking_budget_tokens,
+        request.thinking_token_budget,
+        request.thinking_budget,
+        request.thinking.budget_tokens if request.thinking else None,
+        request.reasoning.max_tokens if request.reasoning else None,
+    )
     given["top_k"] = request.top_k and max(request.top_k, 0)
     given["stop"] = request.stop and [stop for stop in request.stop if stop]
     given["logit_bias"] = None if request.logit_bias is None else dict(starmap(_bias, request.logit_bias.items()))
@@ -62,10 +71,29 @@ def for_choice(options: Options, index: int) -> Options:
     return options if seed is None else cast(Options, {**options, "seed": seed + index})
 
 
+def _smallest(*limits: int | None) -> int | None:
+    return min((limit for limit in limits if limit is not None and limit >= 0), default=None)
+
+
+def _think(request: Generation) -> bool | None:
+    """Under any of its names."""
+    switches = {"think": request.think, "enable_thinking": request.enable_thinking}
+    if request.thinking:
+        switches["thinking"] = request.thinking.enabled
+    if reasoning := request.reasoning:  # there, a budget alone turns it on
+        switches["reasoning"] = True if reasoning.enabled is None and reasoning.max_tokens else reasoning.enabled
+    names = {on: name for name, on in switches.items() if on is not None}
+    if len(names) > 1:
+        raise Refusal(400, f"{names[True]} turns thinking on, and {names[False]} off. Give one.", names[False])
+    return next(iter(names), None)
+
+
 def _thinking(request: Generation, defaults: Options) -> Options:
     """A request's template arguments join the server's. Turning thinking off also drops the server's effort."""
     with blaming("chat_template_kwargs"):
-        own = check_options({"think": request.think, "template_arguments": request.chat_template_kwargs})
+        own = check_options({"think": _think(request), "template_arguments": request.chat_template_kwargs})
+    with blaming("reasoning.effort"):
+        own = with_effort(own, request.reasoning.effort if request.reasoning else None)
     with blaming("reasoning_effort"):
         own = with_effort(own, request.reasoning_effort)
     standing = dict(defaults.get("template_arguments") or {})

@@ -9,6 +9,7 @@ from visum.server.validation import Strict
 
 MOST_MESSAGES = 10_000
 Detail: TypeAlias = Annotated[str | None, Field(description="low is the model's small budget. Any other is its usual")]
+Budget: TypeAlias = Annotated[int | None, Field(ge=-1, description="The most tokens of reasoning. -1 sets no limit")]
 
 
 class File(Strict):
@@ -31,6 +32,36 @@ def _as_bias_map(bias: Any) -> Any:
     if isinstance(bias, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in bias):
         return {str(token): value for token, value in bias}
     return bias
+
+
+class Thinking(Strict):
+    """As Anthropic has it."""
+
+    type: Literal["enabled", "adaptive", "between_tools", "auto", "disabled"]
+    budget_tokens: Budget = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_switch(cls, given: Any) -> Any:
+        return {"type": "enabled" if given else "disabled"} if isinstance(given, bool) else given or {"type": "auto"}
+
+    @property
+    def enabled(self) -> bool | None:
+        return None if self.type == "auto" else self.type != "disabled"
+
+
+class Reasoning(Strict):
+    """As OpenAI's Responses and OpenRouter have it."""
+
+    effort: str | None = Field(None, max_length=100)
+    enabled: bool | None = None
+    max_tokens: Budget = None
+    exclude: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_switch(cls, given: Any) -> Any:
+        return {"enabled" if isinstance(given, bool) else "effort": given} if isinstance(given, bool | str) else given
 
 
 class Generation(Strict):
@@ -62,7 +93,20 @@ class Generation(Strict):
     cache_prompt: bool | None = None
     think: bool | None = None
     reasoning_effort: str | None = Field(None, max_length=100, description="none is off; any other level is on")
+    enable_thinking: bool | None = Field(None, description="Another name for think")
+    thinking: Thinking | None = None
+    reasoning: Reasoning | None = None
+    reasoning_budget: Budget = None
+    reasoning_budget_tokens: Budget = None  # llama-server's two names, vLLM's, and that of Qwen's own service
+    thinking_budget_tokens: Budget = None
+    thinking_token_budget: Budget = None
+    thinking_budget: Budget = None
     chat_template_kwargs: dict[str, Any] | None = None
+
+    @property
+    def other_fields(self) -> dict[str, Any]:
+        """Those that have no option."""
+        return {**(self.model_extra or {}), "reasoning.exclude": self.reasoning and self.reasoning.exclude}
 
 
 class LocateRequest(Generation):

@@ -27,7 +27,7 @@ class Listed:
 
 @dataclass(frozen=True)
 class Served:
-    """It stays loaded until the request's ticket ends."""
+    """It stays loaded until the request's ticket, or that ticket's `pin`, ends."""
 
     name: str
     model: Model
@@ -36,7 +36,7 @@ class Served:
 
     async def options(self, request: Generation, further: Mapping[str, Options] = {}) -> Options:
         """On a thread: a request may bring a whole vocabulary of biases, or a long schema."""
-        self.other_fields.check(request.model_extra or {}, may_reason=may_reason(self.model))
+        self.other_fields.check(request.other_fields, may_reason=may_reason(self.model))
         options = await asyncio.to_thread(read_options, request, self.defaults, further)
         if options.get("think") and not can_start_thinking(self.model, options):
             del options["think"]  # apps ask it of every model, and here it changes nothing

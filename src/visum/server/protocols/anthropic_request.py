@@ -175,11 +175,6 @@ class ToolChoice(Strict):
         return {"any": "required", "tool": {"name": self.name}}.get(self.type, self.type)
 
 
-class Thinking(Strict):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: int | None = Field(None, description="A hint, which the model is not given. max_tokens is the limit")
-
-
 class OutputFormat(Strict):
     type: Literal["json_schema"]
     schema_: dict[str, Any] = Field(alias="schema")
@@ -197,7 +192,6 @@ class MessagesRequest(Generation):
     stream: bool | None = None
     tools: Many[Tool] | None = None
     tool_choice: ToolChoice | None = None
-    thinking: Thinking | None = None
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = Field(None, description="The older place of output_config.format")
 
@@ -213,12 +207,11 @@ class MessagesRequest(Generation):
             "stop_sequences": {"stop": self.stop_sequences or None},
             "output_config.format": {"schema": form and form.schema_},
         }
-        thinking = {}
-        if self.thinking:
-            think = self.thinking.type != "disabled"
-            thinking = {"think": think, "reasoning_effort": config.effort if think else None}
+        effort = (
+            {"reasoning_effort": config.effort} if config.effort and self.thinking and self.thinking.enabled else {}
+        )
         return Question(
-            generation=self.model_copy(update=thinking),
+            generation=self.model_copy(update=effort),
             prompts=[merged(turns)],
             attachments=attachments,
             options=options,

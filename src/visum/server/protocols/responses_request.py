@@ -127,10 +127,6 @@ class TextConfig(Strict):
     format: ResponseFormat | None = None
 
 
-class Reasoning(Strict):
-    effort: str | None = Field(None, max_length=100)
-
-
 class ResponsesRequest(Generation):
     previous_response_id: NoState = None
     conversation: NoState = None
@@ -146,7 +142,6 @@ class ResponsesRequest(Generation):
     tool_choice: ToolChoice = None
     parallel_tool_calls: bool | None = None
     text: TextConfig | None = None
-    reasoning: Reasoning | None = None
     include: Many[str] | None = None
     top_logprobs: int | None = None
     metadata: dict[str, Any] | None = None
@@ -160,12 +155,9 @@ class ResponsesRequest(Generation):
             "text.format": self.text.format.options() if self.text and self.text.format else {},
             "top_logprobs": {"top_logprobs": self.top_logprobs},
         }
-        renamed = {
-            "max_completion_tokens": self.max_output_tokens,
-            "reasoning_effort": self.reasoning and self.reasoning.effort,
-        }
+        limit = {} if self.max_output_tokens is None else {"max_completion_tokens": self.max_output_tokens}
         return Question(
-            generation=self.model_copy(update={name: value for name, value in renamed.items() if value is not None}),
+            generation=self.model_copy(update=limit),
             prompts=[merged(turns)],
             attachments=attachments,
             options=options,
