@@ -36,6 +36,21 @@ def promised(part):
     return set((SURFACE / f"{part}.txt").read_text(encoding="utf-8").splitlines())
 
 
+def broken(before, now):
+    """The promises that no longer hold. One that says what is required also holds if less is required now."""
+
+    def required(line):
+        name, _, words = line.partition(" requires ")
+        return name, set(words.split(", ")) - {"nothing"}
+
+    needs = dict(required(line) for line in now if " requires " in line)
+
+    def needs_less(name, words):
+        return name in needs and needs[name] <= words
+
+    return sorted(line for line in before - now if not (" requires " in line and needs_less(*required(line))))
+
+
 def load(name):
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # a licence notice
         return visum.load(tiny.checkpoint(name), backend="cpu", threads=1)
