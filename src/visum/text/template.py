@@ -156,7 +156,7 @@ def _fold_system(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any
     for message in reversed(messages):
         roles = message["role"], backwards[-1]["role"] if backwards else None
         if roles in (("system", "user"), ("system", "system"), ("user", "system")):
-            kept = message if roles[0] == "user" else backwards[-1]
+            kept = message if message["role"] == "user" else backwards[-1]
             backwards[-1] = {**kept, "content": _joined(message["content"], backwards[-1]["content"])}
         else:
             backwards.append(message)
