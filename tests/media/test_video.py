@@ -351,4 +351,4 @@ def test_bad_settings_are_named(bad):
 
 def test_a_missing_extra_says_how_to_install_it(monkeypatch):
     monkeypatch.setattr(clip_module, "find_spec", lambda name: None)
-    assert "pip install 'visum[video]'" in refusal(encode(numbered(1)))
+    assert "pip install '.[video]'" in refusal(encode(numbered(1)))

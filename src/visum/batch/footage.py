@@ -10,13 +10,12 @@ from typing import Any, Literal, get_args
 from visum.engine.options import check_number
 from visum.errors import RequestError
 from visum.media.files import HEAD_BYTES, FileSource, medium_of
-from visum.media.video import Video, is_video, open_video
+from visum.media.video import INSTALL_PYAV, Video, is_video, open_video
 
 Videos = Literal["on", "off", "all"]
 
 VIDEO_SETTINGS = ("segment", "fps", "max_frames", "start", "end")
 MOST_STRETCHES = 100_000  # of one file: over a day, in seconds
-INSTALL_PYAV = "Install visum with its video extra: pip install '.[video]'"
 
 _SHORTEST_SEGMENT = 0.1
 _SLIVER = 0.1  # of a segment. A remainder shorter than this joins the stretch before it

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from visum.batch.footage import INSTALL_PYAV, Footage, can_decode
+from visum.batch.footage import Footage, can_decode
 from visum.documents.inputs import Inputs, Item
 from visum.errors import ImageError, RequestError
-from visum.media.video import duration
+from visum.media.video import INSTALL_PYAV, duration
 
 _LIVE_CLIP_SUFFIXES = (".mov", ".mp4")  # as an iPhone and as Google Photos export it
 _LIVE_STILL_SUFFIXES = (".HEIC", ".heic", ".JPG", ".jpg", ".JPEG", ".jpeg")

@@ -24,6 +24,7 @@ from visum.media.files import HEAD_BYTES, MAX_FILE_BYTES, FileSource, drain, med
 from visum.media.hdr import tone_map
 from visum.media.pixels import Pixels
 from visum.media.resample import Size
+from visum.media.video import INSTALL_PYAV
 from visum.media.worker import OUT_OF_TIME, Header, Worker, WorkerDied, Workers
 
 # Of processor time, to reach one sampled frame or to inspect a file. The file's size adds to the latter.
@@ -76,7 +77,7 @@ class Clip:
                 self._stamp = _stamp(self._stream)
                 self.identity = repr(self._stamp).encode() if self._stamp else _digest(self._stream)
         if find_spec("av") is None:
-            raise ImageError(f"{self.name} is a video, which needs PyAV. Install it: pip install 'visum[video]'")
+            raise ImageError(f"{self.name} is a video, which needs PyAV. {INSTALL_PYAV}")
 
     def __repr__(self) -> str:
         return f"<open {self.name}>"

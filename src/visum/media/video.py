@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 VideoSource: TypeAlias = "FileSource | IO[bytes] | Clip"
 
 MOST_SAMPLED_FRAMES = 4096
+INSTALL_PYAV = "Install visum with its video extra: pip install '.[video]'"
 
 _ALSO_TYPESCRIPT = frozenset({".ts", ".mts"})
 VIDEO_SUFFIXES = _ALSO_TYPESCRIPT | {
