@@ -77,3 +77,9 @@ def test_search_video_prints_the_likeliest_stretch(run, capsys):
     best = max(yes, key=yes.get)
     run("search_video.py", "qwen3-vl", "clip.mp4", "A cat?", "--seconds", "2", "--threshold", repr(yes[best]))
     assert capsys.readouterr().out == f"{best}  {yes[best]:.0%}\n"
+
+    Path("cut.mp4").write_bytes(Path("clip.mp4").read_bytes()[:999])
+    with pytest.raises(SystemExit, match="1"):
+        run("search_video.py", "qwen3-vl", "cut.mp4", "A cat?")
+    said = capsys.readouterr()
+    assert "cut.mp4 is truncated" in said.err and not said.out
