@@ -60,6 +60,25 @@ def test_a_job_writes_captions_and_later_runs_mend_them_without_the_model(capsys
     assert not list(Path("in").glob(".*"))
 
 
+def test_captions_need_no_output_and_can_be_made_again(capsys, monkeypatch):
+    def job(word, *more):
+        return main([*words()[:-2], "--grammar", f'root ::= "{word}"', *more])
+
+    save_pictures("in", 2)
+    with pytest.raises(SystemExit):
+        job("a", "in")
+    assert "with -o" in capsys.readouterr().err
+    assert job("a", "--sidecar", "inn") == 1 and [*Path().iterdir()] == [Path("in")]
+    assert job("a", "--sidecar", "in") == 0 and [*Path().iterdir()] == [Path("in")]
+    with monkeypatch.context() as patch:
+        patch.setattr(visum, "load", None)
+        assert job("a", "--sidecar", "in/*.png") == job("a", "--sidecar", "in/001.png") == 0
+    Path("in/001.txt").write_text("Mine")
+    assert job("b", "--sidecar", "in") == 1 and "delete this one" in capsys.readouterr().err
+    Path("in/.visum-captions.jsonl").unlink()
+    assert job("b", "--sidecar", "in") == 0 and texts() == {"in/000.txt": "b\n", "in/001.txt": "Mine"}
+
+
 def test_a_changed_picture_gets_a_new_caption():
     save_pictures("in", 1)
     job = words("in", "--sidecar", "--grammar", "root ::= [a-z]{3}", "-n", "12")

@@ -109,7 +109,7 @@ class Results:
         if changed and self.answered:
             raise RequestError(
                 f"{self._name} holds answers that were made with other settings ({', '.join(changed)}). "
-                f"Use those in {self.record_path.name}, or choose another output."
+                f"Use those in {self.record_path.name}, choose another output, or delete this one to start again."
             )
 
     def begin(self, settings: Mapping[str, Any], revise: Callable[[Line], Line | None]) -> None:

@@ -1,6 +1,7 @@
 """`visum batch`: an answer for every picture, page and video in some folders, in a file that a later run continues."""
 
 import argparse
+import os
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -21,10 +22,11 @@ if TYPE_CHECKING:
     from visum.batch.sidecars import Sidecars
 
 _OTHER_TABLES = (".tsv", ".xls", ".xlsx", ".ods", ".parquet")
+_CAPTIONS_RECORD = ".visum-captions.jsonl"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s -m MODEL (-p TEXT | --locate PHRASE) -o FILE [options] PATH..."
+    parser.usage = "%(prog)s -m MODEL (-p TEXT | --locate PHRASE) (-o FILE | --sidecar) [options] PATH..."
     parser.epilog = "The same command continues an interrupted job and retries its failures."
     jobs.add_input_flags(parser, "144")
     add = parser.add_argument_group("videos").add_argument
@@ -33,17 +35,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--segment", type=seconds, metavar="SECONDS", help="a line for each stretch of this length, with its times")
     add_frame_flags(add)
     add = parser.add_argument_group("results").add_argument
-    add(
-        "-o",
-        "--output",
-        type=Path,
-        required=True,
-        metavar="FILE",
-        help="JSON Lines, one for each picture, page or video",
-    )
+    add("-o", "--output", type=Path, metavar="FILE", help="JSON Lines, one for each picture, page or video")
     add("--csv", type=Path, metavar="FILE", help="also export a table, with a column for each field of a schema")
     add("--coco", type=Path, metavar="FILE", help="also export what was located as COCO annotations")
-    add("--sidecar", action="store_true", help="also write each answer as photo.txt beside its picture, for training")
+    add("--sidecar", action="store_true", help="write each answer as photo.txt beside its picture; needs no -o")
     add("--sidecar-prefix", metavar="TEXT", help="what each of those begins with, such as a trigger word")
     flags.add_prompt_flags(parser)
     add = parser.add_argument_group("classifying").add_argument
@@ -70,6 +65,7 @@ def _execute(arguments: argparse.Namespace) -> int:
     from visum.batch.video_inputs import InputsWithVideos
 
     job, load = _job(arguments), jobs.load_settings(arguments)
+    arguments.output = arguments.output or _default_output(arguments)
     _check_formats(arguments)
     results = Results(arguments.output)
     exports = [path for path in (arguments.csv, arguments.coco) if path]
@@ -145,6 +141,14 @@ def _job(arguments: argparse.Namespace) -> "Job":
         raise visum.RequestError(f"the prompt has {len(after)} markers, and each answer has one picture. Keep one.")
     parts = (before, None, *after) if after else (None, before)
     return Job(parts, options, system, raw, dpi=dpi, choices=choices, footage=footage)
+
+
+def _default_output(arguments: argparse.Namespace) -> Path:
+    """Captions' record stays with the pictures, where a run from any working folder finds it."""
+    if not arguments.sidecar:
+        arguments.refuse("name the results file with -o, as in -o results.jsonl. A later run continues from it.")
+    first = Path(os.path.expanduser([*arguments.paths, arguments.ray or "."][0]))  # noqa: PTH111 (pathlib's can raise)
+    return next(filter(os.path.isdir, (first, *first.parents)), Path()) / _CAPTIONS_RECORD
 
 
 def _sidecars(arguments: argparse.Namespace, job: "Job", listing: "Listing", results: "Results") -> "Sidecars | None":
