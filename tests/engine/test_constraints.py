@@ -126,3 +126,33 @@ def circular():
 def test_a_constraint_that_cannot_be_used_is_refused_with_its_cause(options, cause):
     with pytest.raises(visum.RequestError, match=cause):
         compile_grammar(options)
+
+
+def with_and_without_drafts(model, **options):
+    drafted, plain = (model.ask("Hi", max_tokens=150, speculate=on, **options) for on in (True, False))
+    assert (drafted.output_ids, drafted.logprobs) == (plain.output_ids, plain.logprobs)
+    assert drafted.finish_reason == "stop"
+    return drafted
+
+
+@pytest.mark.parametrize(
+    ("name", "marker"), [("smolvlm", "<image>"), ("gemma-3", "<start_of_turn>"), ("granite-vision", "<|end_of_text|>")]
+)
+def test_a_constraint_that_spells_a_control_token_gets_its_text(name, marker):
+    model = load(name)
+    fields = {"first": {"const": "x"}, marker: {"enum": [f"a{marker}", f"b{marker}"]}}
+    schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    record = with_and_without_drafts(model, schema=schema)
+    assert record.parsed in [{"first": "x", marker: value} for value in fields[marker]["enum"]]
+    text = with_and_without_drafts(model, grammar=f'root ::= "a{marker[:3]}" "{marker[3:]}"')
+    assert text.text == f"a{marker}"
+    assert model.has_token(marker)
+    assert not any(map(model._family.tokenizer.is_control, record.output_ids[:-1] + text.output_ids[:-1]))
+
+
+@pytest.mark.parametrize("name", ["gemma-3", "llava-1.5", "paddleocr-vl"])
+@pytest.mark.parametrize("piece", ["a", "<0x61>"])
+def test_a_grammar_can_number_either_of_two_tokens_with_the_same_byte(name, piece):
+    token = load(name)._family.tokenizer.id_of(piece)
+    answer = with_and_without_drafts(load(name), grammar=f'start: "x" <[{token}]> "y"')
+    assert (answer.text, answer.output_ids[1]) == ("xay", token)

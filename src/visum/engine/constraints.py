@@ -39,7 +39,9 @@ class Constraint:
             size = max(vocabulary, family.tokenizer.size)
             _tokenizers[family] = LLTokenizer(family.tokenizer.to_json(), size, self._end_tokens[0])
         self._end_tokens += [] if also_ends is None else [also_ends]
-        self._matcher = LLMatcher(_tokenizers[family], grammar, log_level=0)
+        self._tokenizer, self._grammar = _tokenizers[family], grammar
+        self._matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+        self._forces = True
         self._check()
         self.tokens: list[int] = []  # those that the matcher has taken
 
@@ -61,14 +63,33 @@ class Constraint:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         allowed = np.unpackbits(bits, count=self._vocabulary, bitorder="little").view(np.bool_)
+        is_forced = self._forces and np.count_nonzero(allowed) == 1 and not self.is_complete
+        if is_forced and not self._matcher.validate_tokens([int(allowed.argmax())]):
+            self._stop_forcing()
+            return self.allowed()
         allowed[self._end_tokens] = self.is_complete
         return allowed
 
     def accept(self, token: int) -> None:
         if token not in self._end_tokens:
-            self._matcher.consume_token(token)
             self.tokens.append(token)
+            if not self._matcher.consume_token(token) and self._forces:
+                self._stop_forcing()
             self._check()
+
+    def _stop_forcing(self) -> None:
+        """Go on with the same language, in any tokens that spell it.
+
+        Where a grammar leaves no choice, llguidance allows only the usual tokens for that text, and in two cases then
+        refuses them: a control token where only its text may stand, and a numbered token that has a twin among the
+        byte tokens. Forcing is kept until then, since the usual tokens are those that the model knows.
+        """
+        rules = self._grammar
+        if rules.startswith("{"):  # only Lark has the switch
+            rules = f"start: %json {json.dumps(json.loads(rules)['grammars'][0]['json_schema'])}"
+        self._matcher = LLMatcher(self._tokenizer, f'%llguidance {{"no_forcing": true}}\n{rules}', log_level=0)
+        self._matcher.consume_tokens(self.tokens)
+        self._forces = False
 
     def _check(self) -> None:
         if self._matcher.is_error():
