@@ -1,6 +1,7 @@
 """Messages as OpenAI's client and transformers write them give the answer that Messages give."""
 
 import base64
+import io
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,18 @@ def test_a_picture_in_each_form(model, part):
     assert outcome(model.chat(), parts, apart) == expected
 
 
+def test_low_detail_gives_that_picture_the_small_budget(model):
+    file = io.BytesIO()
+    Image.open(PATH).resize((900, 900)).save(file, "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    low, high = ({"type": "image_url", "image_url": {"url": url, "detail": detail}} for detail in ("low", "high"))
+    small = model.ask([high], max_tokens=0, image_max_tokens=model._family.preprocessing.small_budget).image_tokens
+    usual = model.ask([high], max_tokens=0).image_tokens
+    assert small < usual
+    for asker in (model, model.chat()):
+        assert asker.ask([low, high], max_tokens=0).image_tokens == small + usual
+
+
 def test_a_whole_conversation(model):
     call = {"id": "1", "type": "function", "function": {"name": "look", "arguments": '{"at":"caf\\u00e9"}'}}
     dicts = [
@@ -72,7 +85,7 @@ def calling(arguments):
         ([{"type": "image", "url": "HTTP://example.invalid/a.png"}], "fetches nothing"),
         ([{"type": "image_url", "image_url": PATH.as_uri()}], "not a data URL"),
         ([{"type": "image_url", "image_url": "data:image/png;base64,@@"}], "not valid base64"),
-        ([{"type": "image_url", "image_url": {"url": URL, "detail": "low"}}], "image_max_tokens"),
+        ([{"type": "video_url", "video_url": {"url": URL, "detail": "low"}}], "image_max_tokens"),
         ([{"type": "image", "image": PATH, "max_pixels": 100}], "unsupported key 'max_pixels'"),
         ([{"type": "image", "image": PATH, "url": URL}], "both image and url"),
         ([{"type": "image"}], "1 image parts hold no picture"),

@@ -25,6 +25,7 @@ from visum.engine.results import Answer, ToolCall
 from visum.errors import RequestError
 from visum.media.images import read_image
 from visum.media.video import Video, open_video
+from visum.preprocessing.plan import LowDetail
 
 if TYPE_CHECKING:
     from visum.api.async_stream import AsyncStream
@@ -116,5 +117,7 @@ def _kept(image: Media) -> Media:
     """The pixels as they are now: the file or array may change before the next turn. A video is held open."""
     if isinstance(image, Video):
         return open_video(image)[0]
+    if isinstance(image, LowDetail):
+        return image
     pixels = read_image(image)
     return pixels if isinstance(image, str | bytes | os.PathLike) else pixels.copy()

@@ -12,6 +12,7 @@ from visum.engine.tools.options import json_copy
 from visum.errors import ImageError, RequestError
 from visum.media.data_urls import from_base64
 from visum.media.video import Video
+from visum.preprocessing.plan import LowDetail
 
 NEXT_IMAGE: Any = object()  # stands for {"type": "image"} alone, which places one of the pictures that are given apart
 NEXT_VIDEO: Any = object()
@@ -59,12 +60,16 @@ def as_part(part: Mapping[str, Any]) -> Any:
                 raise RequestError('a text part needs a string, as in {"type": "text", "text": "..."}.')
             return part["text"]
         case "image_url":
-            return _data_url(part, "image_url")
+            data = _data_url(part, "image_url", ("detail",))
+            return LowDetail(data) if _is_low_detail(part["image_url"]) else data
         case "image":
             source = _source(part, "image")
             return NEXT_IMAGE if source is None else source
         case "video_url":
-            return Video(_data_url(part, "video_url", _VIDEO_SETTINGS), **_video_settings(part["video_url"]))
+            data = _data_url(part, "video_url", ("detail", *_VIDEO_SETTINGS))
+            if _is_low_detail(part["video_url"]):
+                raise RequestError('a video has "detail": "low". Leave that out, and give the option image_max_tokens.')
+            return Video(data, **_video_settings(part["video_url"]))
         case "video":
             source, settings = _source(part, "video", _VIDEO_SETTINGS), _video_settings(part)
             if source is None and not settings:
@@ -75,18 +80,20 @@ def as_part(part: Mapping[str, Any]) -> Any:
     )
 
 
+def _is_low_detail(url: Any) -> bool:
+    return isinstance(url, Mapping) and url.get("detail") == "low"
+
+
 def _video_settings(home: Any) -> dict[str, Any]:
     return {name: home[name] for name in _VIDEO_SETTINGS if isinstance(home, Mapping) and home.get(name) is not None}
 
 
-def _data_url(part: Mapping[str, Any], key: str, settings: Collection[str] = ()) -> bytes:
+def _data_url(part: Mapping[str, Any], key: str, settings: Collection[str]) -> bytes:
     """OpenAI's form. It names no file, so a message from elsewhere can be passed on."""
     _check_keys(part, ("type", key), f"a part of type {key}")
     url = part.get(key)
     if isinstance(url, Mapping):
-        if url.get("detail") == "low":
-            raise RequestError('a picture has "detail": "low". Leave that out, and give the option image_max_tokens.')
-        _check_keys(url, ("url", "detail", *settings), key)
+        _check_keys(url, ("url", *settings), key)
         url = url.get("url")
     if not (isinstance(url, str) and url.lstrip()[:5].lower() == "data:"):
         kind = key.removesuffix("_url")

@@ -178,7 +178,7 @@ def _read_pictures(
             pieces.append(part.text if isinstance(part, Text) else part.source)
             continue
         source, number = part.source, number + 1
-        source, plan_for = (source.pixels, low_detail_plan) if isinstance(source, LowDetail) else (source, plan_within)
+        source, plan_for = (source.source, low_detail_plan) if isinstance(source, LowDetail) else (source, plan_within)
         pixels = read_image(source, None if isinstance(source, str | os.PathLike) else f"image {number}")
         plan = plan_for(family.preprocessing, (pixels.shape[1], pixels.shape[0]), budget)
         digest = hashlib.sha256(repr((pixels.shape, plan.layout, plan.views)).encode())

@@ -35,7 +35,7 @@ class ImagePlan:
 class LowDetail:
     """In a prompt, a picture that gets only its family's small budget. It is no part of the public interface."""
 
-    pixels: Bytes
+    source: Bytes | bytes  # its pixels, or its file
 
 
 @dataclass(frozen=True, kw_only=True)
