@@ -59,6 +59,12 @@ def test_one_prompt_about_many_videos(model, tmp_path):
     assert expected[0] != expected[1]
 
 
+def test_the_answers_are_a_list_that_outlives_the_model():
+    with visum.load(tiny.checkpoint("lfm2-vl"), threads=1) as model:
+        answers, expected = model.ask_many(["a", "b"], **SHORT), model.ask("b", **SHORT)
+    assert (len(answers), answers[1].logprobs) == (2, expected.logprobs)
+
+
 def test_steps_are_shared_and_a_late_first_answer_keeps_its_place(model, monkeypatch):
     prompts, options = ["Count. " * 400, *map(str, range(12))], {"max_tokens": 40, "ignore_eos": True}
     expected, step, sharers = [model.ask(prompt, **options).logprobs for prompt in prompts], model._decoder.step, []
@@ -69,7 +75,7 @@ def test_steps_are_shared_and_a_late_first_answer_keeps_its_place(model, monkeyp
 
 def test_an_endless_supply_is_taken_only_as_slots_come_free_and_leaving_stops_the_work(model):
     numbers = itertools.count()
-    answers = model.ask_many(map(str, numbers), max_tokens=60, ignore_eos=True, speculate=False)
+    answers = model.ask_each(map(str, numbers), max_tokens=60, ignore_eos=True, speculate=False)
     next(answers)
     assert next(numbers) <= 2 * (SLOTS + READERS)
     answers.close()
@@ -80,7 +86,7 @@ def test_a_bad_item_loses_nothing(model):
     images, expected = [A, "missing.png", B], [model.ask("a", image, **SHORT).logprobs for image in (A, B)]
     first, error, last = model.ask_many("a", images, return_exceptions=True, **SHORT)
     assert ([first.logprobs, last.logprobs], type(error), error.__traceback__) == (expected, visum.ImageError, None)
-    answers = model.ask_many("a", images, **SHORT)
+    answers = model.ask_each("a", images, **SHORT)
     assert next(answers).logprobs == expected[0]
     with pytest.raises(visum.ImageError, match=r"missing\.png"):
         next(answers)
@@ -88,7 +94,7 @@ def test_a_bad_item_loses_nothing(model):
 
 @pytest.mark.parametrize(("prompts", "images"), [("abc", [A, B]), ("ab", [A, B, C])])
 def test_uneven_iterators_raise_after_the_pairs_that_there_are(model, prompts, images):
-    answers = model.ask_many(iter(prompts), iter(images), **SHORT)
+    answers = model.ask_each(iter(prompts), iter(images), **SHORT)
     assert len(list(itertools.islice(answers, 2))) == 2
     with pytest.raises(visum.RequestError, match="ran out before"):
         next(answers)
@@ -105,4 +111,4 @@ def test_uneven_iterators_raise_after_the_pairs_that_there_are(model, prompts, i
 )
 def test_a_mistake_in_the_whole_call_raises_at_the_call(model, arguments, cause):
     with pytest.raises(visum.RequestError, match=cause):
-        model.ask_many(**arguments, return_exceptions=True)
+        model.ask_each(**arguments, return_exceptions=True)

@@ -32,11 +32,9 @@ def pair_up(prompts: Any, images: Any, videos: Any) -> Iterator[Question]:
         "images": [images] if _is_one_entry(images) else images,
         "videos": [videos] if _is_one_entry(videos) else videos,
     }
-    for given in columns.values():
+    for name, given in columns.items():
         if isinstance(given, set | frozenset | Mapping) or not isinstance(given, Iterable):
-            raise RequestError(
-                f"ask_many cannot take the type {type(given).__name__}. Give its entries in order, as a list."
-            )
+            raise RequestError(f"{name} cannot be of the type {type(given).__name__}. Give a list, in order.")
     counts = {name: len(given) for name, given in columns.items() if isinstance(given, Sized)}
     shared = {name: next(iter(columns.pop(name))) for name, count in counts.items() if count == 1}
     if len(uneven := set(counts.values()) - {1}) > 1:

@@ -184,12 +184,29 @@ class Model:
         raw: bool = False,
         return_exceptions: bool = False,
         **options: Unpack[Options],
-    ) -> Generator[Any, None, None]:
-        """An iterator of the Answers, in order: to each prompt, about its entry of `images`. They share steps.
+    ) -> list[Any]:
+        """The Answers, in order: to each prompt, about its entry of `images`. They share steps.
 
         One prompt serves every entry, and one picture every prompt; `videos` pair up in the same way. With
         `return_exceptions`, a question that fails gives its visum.Error in place of an Answer, and the rest go on.
         """
+        answers = self.ask_each(
+            prompts, images, videos=videos, system=system, raw=raw, return_exceptions=return_exceptions, **options
+        )
+        return list(answers)
+
+    def ask_each(
+        self,
+        prompts: str | Iterable[Prompt],
+        images: Images | Iterable[Images] = None,
+        *,
+        videos: "Videos | Iterable[Videos]" = None,
+        system: str | None = None,
+        raw: bool = False,
+        return_exceptions: bool = False,
+        **options: Unpack[Options],
+    ) -> Generator[Any, None, None]:
+        """As `ask_many`, giving each Answer when it is ready. Questions are taken as slots come free, without end."""
         from visum.api.many import answer_in_order, pair_up
 
         check_options(options)
