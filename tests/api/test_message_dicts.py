@@ -94,6 +94,7 @@ def calling(arguments):
         ([{"role": "user", "content": "?", "images": [BASE64]}], "unsupported key 'images'"),
         ([{"role": "robot", "content": "?"}], "the role 'robot'"),
         ([{"role": "user", "content": {"a": 1}}], "not dict"),
+        ([{"role": "user", "content": "?"}, {"role": "tool", "content": {"a": 1}}], "json.dumps"),
         (calling('{"a": '), "call of f are not valid JSON"),
         (calling("[1]"), "must be a JSON object"),
     ],

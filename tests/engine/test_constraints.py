@@ -156,3 +156,15 @@ def test_a_grammar_can_number_either_of_two_tokens_with_the_same_byte(name, piec
     token = load(name)._family.tokenizer.id_of(piece)
     answer = with_and_without_drafts(load(name), grammar=f'start: "x" <[{token}]> "y"')
     assert (answer.text, answer.output_ids[1]) == ("xay", token)
+
+
+@pytest.mark.parametrize("schema", [{"total": "number", "title": "string"}, {"name": "receipt", "schema": RECEIPT}])
+def test_a_dict_that_is_no_schema_gets_a_warning(schema):
+    with pytest.warns(UserWarning, match=f"any JSON value, since '{next(iter(schema))}'"):
+        compile_grammar({"schema": schema})
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("schema", [{}, {"title": "Any", "$id": "any"}, {"name": "n", "properties": {}}])
+def test_a_schema_that_is_loose_on_purpose_gets_none(schema):
+    compile_grammar({"schema": schema})

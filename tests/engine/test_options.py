@@ -17,7 +17,12 @@ def test_options_become_plain_values():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"max_new_tokens": 1}, "no option 'max_new_tokens'.*max_tokens"),
+        ({"max_new_tokens": 1}, r"no option 'max_new_tokens'. Did you mean max_tokens\?"),
+        ({"repetition_penalty": 1}, "Did you mean repeat_penalty"),
+        ({"response_format": {}}, "Did you mean schema"),
+        ({"colour": 1}, "The options are max_tokens, "),
+        ({"schema": list[int]}, r"RootModel\[list\[int\]\]"),
+        ({"tools": [{"name": "f", "parameters": int}]}, "model_json_schema"),
         ({"max_tokens": -1}, "max_tokens must be a whole number of at least 0, not -1"),
         ({"max_tokens": 1.5}, "whole number"),
         ({"max_tokens": True}, "not True"),

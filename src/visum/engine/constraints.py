@@ -142,6 +142,12 @@ def _compile_schema(source: str) -> str:
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
     if failed:
         raise _schema_refusal(schema, messages[0])
+    if schema.stray_keys:
+        warnings.warn(
+            f"the schema allows any JSON value, since {schema.stray_keys[0][:40]!r} is no keyword of JSON Schema. "
+            'For fields, write {"type": "object", "properties": {...}, "required": [...]}.',
+            stacklevel=2,
+        )
     if schema.repeats_allowed:
         warnings.warn("the schema's uniqueItems is not enforced, so an array may repeat an item.", stacklevel=2)
     if schema.untagged_choice and any("oneOf" in message for message in messages):

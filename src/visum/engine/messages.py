@@ -169,6 +169,10 @@ def _checked(message: Message) -> Message:
     role, calls = message.role, message.tool_calls
     if role not in _ROLES:
         raise RequestError(f"a message has the role {repr(role)[:40]}. The roles are {', '.join(_ROLES)}.")
+    if not isinstance(message.content, str | list | tuple):
+        remedy = {"tool": " Give json.dumps of a result.", "assistant": " Give an answer's text."}.get(role, "")
+        kind = type(message.content).__name__
+        raise RequestError(f"a message's content must be a string or a list of parts, not {kind}.{remedy}")
     if not isinstance(message.reasoning, str) or (message.reasoning and role != "assistant"):
         raise RequestError("a Message's reasoning is a string, and only an assistant's turn has any.")
     if not isinstance(calls, list | tuple) or (calls and role != "assistant"):

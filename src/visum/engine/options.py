@@ -83,6 +83,18 @@ _RANGES: dict[str, tuple[type, float, float]] = {
 _TYPES: dict[str, type] = {"grammar": str, "logit_bias": Mapping, "template_arguments": Mapping}
 _TYPES |= dict.fromkeys(("include_stop", "ignore_eos", "special", "cache_prompt", "think", "speculate"), bool)
 _TYPES |= dict.fromkeys(("parallel_tool_calls", "show_schema"), bool)
+# What other libraries call an argument or option, where the spelling gives no clue.
+_ELSEWHERE = {
+    "image": "images",
+    "video": "videos",
+    "response_format": "schema",
+    "response_model": "schema",
+    "json_schema": "schema",
+    "max_completion_tokens": "max_tokens",
+    "do_sample": "temperature",
+    "enable_thinking": "think",
+    "chat_template_kwargs": "template_arguments",
+}
 # generation_config.json's keys, with the option that each sets and transformers' default.
 SAMPLING_KEYS: dict[str, tuple[str, float]] = {
     "temperature": ("temperature", 1.0),
@@ -105,9 +117,7 @@ def check_number(name: str, value: Any, kind: type, least: float, most: float) -
 def check_options(options: Mapping[str, Any]) -> Options:
     """The options that are set, each valid, with `stop` and `draft` as tuples. Needs no model."""
     if unknown := options.keys() - Options.__annotations__.keys():
-        raise RequestError(
-            f"there is no option {min(unknown)!r}. The options are {', '.join(Options.__annotations__)}."
-        )
+        raise _unknown_option(min(unknown))
     given = {name: value for name, value in options.items() if value is not None}
     for name in given.keys() & _RANGES.keys():
         given[name] = check_number(name, given[name], *_RANGES[name])
@@ -131,6 +141,15 @@ def check_options(options: Mapping[str, Any]) -> Options:
     if arguments := check_arguments(given.pop("template_arguments", {})):
         given |= _with_think_apart(arguments, given.get("think"))
     return cast(Options, check_tool_options(given))
+
+
+def _unknown_option(name: str) -> RequestError:
+    from difflib import get_close_matches
+
+    names = list(Options.__annotations__)
+    meant = _ELSEWHERE.get(name) or next(iter(get_close_matches(name, names, 1, 0.75)), None)
+    remedy = f"Did you mean {meant}?" if meant else f"The options are {', '.join(names)}."
+    return RequestError(f"there is no option {name!r}. {remedy}")
 
 
 def _with_think_apart(arguments: dict[str, Any], think: bool | None) -> dict[str, Any]:

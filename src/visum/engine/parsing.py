@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_origin
 
 from visum.errors import RequestError
 
@@ -18,6 +18,8 @@ class ClassSchema(dict[str, Any]):
 def as_schema(given: Any) -> Mapping[str, Any]:
     if isinstance(given, Mapping):
         return given
+    if get_origin(given):
+        raise RequestError(f"schema is the type {given}. Give it as a Pydantic model's class: RootModel[{given}].")
     if not (isinstance(given, type) and hasattr(given, "model_json_schema")):
         kind = f"the class {given.__name__}" if isinstance(given, type) else f"an instance of {type(given).__name__}"
         raise RequestError(f"schema must be a mapping or a Pydantic model's class, not {kind}.")

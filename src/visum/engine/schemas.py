@@ -15,6 +15,11 @@ _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _DATA = ("const", "enum", "default", "examples", "discriminator")
 _VALUES = "x-values"
 _ANNOTATIONS = {"type", "title", "description"}
+_NOTES = {"title", "description", "default", "examples", "deprecated", "definitions"}
+_LIMITING = re.compile(
+    r"type|enum|const|\$ref|(any|one|all)Of|required|items|format|pattern|multipleOf|[a-z]*([Pp]roperties|Items)"
+    r"|(min|max)(imum|Length)|exclusiveM..imum|propertyNames"
+)
 _LOOKAROUND = re.compile(r"(?<!\\)\(\?<?[=!]")
 
 
@@ -26,6 +31,9 @@ class Schema:
         self.places: dict[str, str] = {}  # where each keyword first stands, as a JSON pointer
         self.repeats_allowed = False  # in an array that has uniqueItems
         self.untagged_choice = False  # a oneOf has no discriminator, so its choices may overlap
+        # Where a dict is no schema at all, such as {"total": "number"}, the keys that were meant to count.
+        is_schema = any(map(_LIMITING.fullmatch, root))
+        self.stray_keys = [key for key in root if not (is_schema or key in _NOTES or key.startswith(("$", "x-")))]
         self._visit(root, "#")
 
     def _visit(self, node: Any, place: str) -> None:

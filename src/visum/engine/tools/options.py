@@ -24,6 +24,11 @@ def check_tool_options(given: Mapping[str, Any]) -> dict[str, Any]:
         raise RequestError(f"tools must be a list of function definitions, not {type(tools).__name__}.")
     if len(tools) > MOST_TOOLS:
         raise RequestError(f"there are {len(tools):,} tools, and the limit is {MOST_TOOLS}. Offer fewer.")
+    if any(callable(tool) or (isinstance(tool, Mapping) and callable(tool.get("parameters"))) for tool in tools):
+        raise RequestError(
+            'the tools must be JSON values, not functions or classes. Write {"name": ..., "parameters": ...}, with a '
+            "JSON schema as the parameters, such as a Pydantic class's model_json_schema()."
+        )
     tools = [_check_tool(tool, f"tools[{index}]") for index, tool in enumerate(json_copy(tools, "the tools"))]
     names = [tool["function"]["name"] for tool in tools]
     if repeated := [name for name in names if names.count(name) > 1]:
