@@ -349,6 +349,38 @@ def test_anthropics_prefill_stop_sequences_counting_and_models(plain):
     assert [(model.id, model.max_input_tokens) for model in client.models.list()] == [("smolvlm", plain.model.context)]
 
 
+@both_ways
+def test_anthropics_tool_runner_keeps_its_history(plain, stream):
+    """It sends only each turn's new messages, until it is told that the server has not kept the others."""
+
+    @anthropic.beta_tool(input_schema=SCHEMA)
+    def weather(city):
+        """The sky now."""
+        return "Rain"
+
+    def run(**fields):
+        fields |= {"tools": [weather], "tool_choice": {"type": "any"}, "max_iterations": 3, "stream": stream}
+        runner = messages.tool_runner(model="a", max_tokens=200, messages=[Anthropic.question], **fields)
+        replies = [reply.get_final_message() if stream else reply for reply in runner]
+        return [(r.content[0].input, r.usage.input_tokens + r.usage.cache_read_input_tokens) for r in replies]
+
+    messages = plain.to[Anthropic].client.beta.messages
+    first, second, third = run(thread=False)
+    assert run() == [first, second, third] and first[1] < second[1] < third[1]
+
+
+def test_a_history_that_the_server_would_have_to_keep_is_refused(plain):
+    asked = {"model": "a", "max_tokens": 1, "messages": [{"role": "user", "content": "And then?"}]}
+    messages, thread = plain.to[Anthropic].client.beta.messages, {"type": "continue", "previous_message_id": "msg_1"}
+    with pytest.raises(anthropic.NotFoundError, match="Send the whole conversation"):
+        messages.create(**asked, thread=thread)
+    with pytest.raises(anthropic.BadRequestError, match="compaction"):
+        messages.create(**asked, compaction={"type": "summarize"})
+    for stored in ({"thread": thread}, {"previous_response_id": "resp_1"}, {"conversation": "conv_1"}):
+        with pytest.raises(openai.BadRequestError, match="the whole conversation"):
+            plain.to[Chat].client.chat.completions.create(**asked, extra_body=stored)
+
+
 def test_responses_counts_gives_logprobs_and_stores_nothing(plain):
     responses, answer = plain.to[Responses].client.responses, uncached().ask("Hi", max_tokens=2)
     assert responses.input_tokens.count(model="a", input="Hi").input_tokens == len(answer.prompt_ids)

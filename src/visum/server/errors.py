@@ -36,7 +36,8 @@ class Refusal(HTTPException):
     @property
     def anthropic_body(self) -> dict[str, Any]:
         kind = _ANTHROPIC_TYPES.get(self.status_code, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": self.message}}
+        details = {key: value for key, value in self.body["error"].items() if key == "details"}
+        return {"type": "error", "error": {"type": kind, "message": self.message} | details}
 
     @property
     def ollama_body(self) -> dict[str, Any]:

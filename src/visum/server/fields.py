@@ -21,6 +21,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "moderation": (),
     "instructions": ("",),
     "max_output_tokens": (),
+    "previous_response_id": ("",),
+    "conversation": ("",),
     # llama-server
     "json_schema": (),
     "grammar": ("",),
@@ -78,6 +80,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     # Ollama and Anthropic
     "tfs_z": (1,),
     "container": (),
+    "thread": (),
+    "compaction": (),
     "mcp_servers": ([],),
     "options": ({},),
     "format": ("",),
@@ -102,6 +106,7 @@ _COUNTERPARTS = {
     **dict.fromkeys(("max_new_tokens", "max_output_tokens"), "max_tokens"),
     **dict.fromkeys(("stop_strings", "stop_sequences", "stop_token_ids"), "stop"),
     **dict.fromkeys(("system", "instructions"), "a system message"),
+    **dict.fromkeys(("previous_response_id", "conversation", "thread"), "messages, with the whole conversation"),
 }
 _SWITCHED_OFF_BY = {"tools": "tool_choice", "functions": "function_call"}  # when that is "none"
 # Bookkeeping, hints, and the details of features that are refused above.

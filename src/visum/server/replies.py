@@ -135,6 +135,7 @@ class ErrorReply(TypedDict):
 class AnthropicProblem(TypedDict):
     type: str
     message: str
+    details: NotRequired[dict[str, str]]
 
 
 class AnthropicError(TypedDict):

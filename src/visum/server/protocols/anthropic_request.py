@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 from pydantic import Field, field_validator, model_validator
 
 from visum.engine.results import ToolCall
+from visum.server.errors import Refusal
 from visum.server.pictures import Attachment, Attachments
 from visum.server.protocols.openai_tools import tool_options
 from visum.server.question import Question, Turn, merged
@@ -185,6 +186,10 @@ class OutputConfig(Strict):
     format: OutputFormat | None = None
 
 
+class Thread(Strict):
+    type: Literal["create", "continue"]
+
+
 class MessagesRequest(Generation):
     messages: Many[InputMessage] = Field(min_length=1, max_length=MOST_MESSAGES)
     system: Texts = Field([])
@@ -194,8 +199,12 @@ class MessagesRequest(Generation):
     tool_choice: ToolChoice | None = None
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = Field(None, description="The older place of output_config.format")
+    thread: Thread | None = Field(None, description="Nothing is stored, so none can be continued")
 
     def question(self) -> Question:
+        if self.thread and self.thread.type == "continue":  # at this code, Anthropic's client sends the whole history
+            cause = "visum stores no threads. Send the whole conversation as the messages, with its system and tools."
+            raise Refusal(404, cause, "thread", details={"error_code": "thread_not_found"})
         attachments, config = Attachments(), self.output_config or OutputConfig(effort=None)
         turns = [Turn("system", [block.text]) for block in self.system if block.text]
         for index, message in enumerate(self.messages):
