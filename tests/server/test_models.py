@@ -59,6 +59,7 @@ def loaded(server):
 
 def test_models_are_listed_and_described_without_loading_them(server, offers):
     assert [model["id"] for model in server.get("/v1/models").json()["data"]] == list(FAMILIES)
+    assert server.get("/v1/models/Liquid:latest").json()["id"] == "liquid"
     assert [server.get("/props", params={"model": name}).json()["locates"] for name in FAMILIES] == [False, False, True]
     assert offers[2].profile == offer_loaded(uncached("locate-anything"), Settings()).profile
     assert (

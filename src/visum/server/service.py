@@ -60,9 +60,12 @@ class Service:
         self.check_ready()
         return list(map(_listed, self._residency.residents))
 
-    def find(self, name: str | None) -> Listed:
-        """The model that a request for `name` would get, or a 404. It is not loaded for it."""
-        return _listed(self._resident(name))
+    def find(self, name: str | None, *, only_its_own: bool = False) -> Listed:
+        """The model that a request for `name` would get, or a 404. It is not loaded for it.
+
+        With `only_its_own`, no model stands in for a name that is unknown or empty.
+        """
+        return _listed(self._named(name or "") if only_its_own else self._resident(name))
 
     async def use(self, name: str | None, ticket: Ticket, *, keep_seconds: float | None = None) -> Served:
         """Load the model if need be, and pin it until the ticket, or its `pin`, ends.
@@ -102,11 +105,13 @@ class Service:
             job.close()
 
     def _resident(self, name: str | None) -> Resident:
+        self.check_ready()
+        return self._residency.residents[0] if self._alone or not name else self._named(name)
+
+    def _named(self, name: str) -> Resident:
         """A request's name is only ever compared with the operator's."""
         self.check_ready()
         residents = self._residency.residents
-        if self._alone or not name:
-            return residents[0]
         known = {name_key(r.offer.hub_name): r for r in residents if r.offer.hub_name}
         known |= {name_key(r.offer.name): r for r in residents}
         if found := known.get(key := name_key(name)) or known.get(name_key(long_name(key))):

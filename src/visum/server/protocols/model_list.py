@@ -5,7 +5,7 @@ from typing import Any
 
 from fastapi import FastAPI, Request
 
-from visum.server.errors import Refusal, is_anthropic
+from visum.server.errors import is_anthropic
 from visum.server.served import Listed
 from visum.server.service import Service
 
@@ -33,7 +33,4 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str, request: Request) -> dict[str, Any]:
-        listing = {listed.name: listed for listed in service.listing()}
-        if name not in listing:
-            raise Refusal(404, f"there is no model {name!r}. This server has {', '.join(listing)}.", "model")
-        return described(listing[name], request)
+        return described(service.find(name, only_its_own=True), request)
