@@ -5,7 +5,8 @@ import os
 import signal
 
 import pytest
-from server.harness import bits, eventually, load, refusal, serving
+import tiny
+from server.harness import bits, encoded, eventually, load, refusal, serving
 from tiny.clips import lossless
 
 import visum
@@ -44,13 +45,20 @@ def test_it_answers_as_python_does(client, settings):
         ("file://../clip.mp4", {}, "not a readable file"),
         (CLIP, {"fps": 0}, "fps"),
         (CLIP, {"start": 9}, "lasts 3 s"),
+        (CLIP, {"num_frames": 2}, "max_frames"),
+        (encoded(tiny.picture(8, 8)), {}, "image_url"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_bad_one_is_the_requests_fault(client, content, settings, cause):
     error = refusal(client.chat(question(content, **settings)))
     assert cause in error["message"]
     assert "messages[0].content[0]" in error["message"] + error["param"]
+
+
+@pytest.mark.parametrize("key", ["fps", "max_pixels"])
+def test_a_setting_beside_video_url_is_not_passed_over(client, key):
+    assert refusal(client.chat([question(CLIP)[0] | {key: 2}]))["param"] == f"messages[0].content[0].{key}"
 
 
 def test_the_properties_say_that_the_model_takes_it(client):

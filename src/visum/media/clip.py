@@ -190,7 +190,7 @@ def _check_format(stream: IO[bytes], name: str) -> None:
     if not head:
         raise ImageError(f"{name} is empty (0 bytes). Download or save it again.")
     if medium == "picture" and file_format != "GIF":
-        raise ImageError(f"{name} is {file_format}, not a video. Give it with --image (images=).")
+        raise ImageError(f"{name} is {file_format}, not a video. Give it with --image, images= or an image_url part.")
     if medium == "audio":
         raise ImageError(f"{name} is audio ({file_format}), which visum does not take. Give a transcript as text.")
     if medium is None and _PLAYLIST.match(head):

@@ -20,6 +20,13 @@ _ROLES: dict[str, Role] = {
     "function": "tool",
 }
 _OR_BARE_URL = BeforeValidator(lambda given: {"url": given} if isinstance(given, str) else given)
+# Video settings as Qwen's tools and transformers name them, and what does their work here.
+_OTHER_VIDEO_SETTINGS = {
+    **dict.fromkeys(("nframes", "num_frames", "min_frames"), "fps or max_frames in video_url"),
+    **dict.fromkeys(("video_start", "video_end"), "start and end in video_url"),
+    **dict.fromkeys(("min_pixels", "max_pixels", "total_pixels"), "image_max_tokens"),
+    **dict.fromkeys(("resized_width", "resized_height"), "image_max_tokens"),
+}
 
 
 class TextPart(Strict):
@@ -60,6 +67,10 @@ class VideoPart(Strict):
     def _leaves_no_setting_unread(self) -> Self:
         if misplaced := VideoUrl.model_fields.keys() & (self.model_extra or {}):
             raise invalid("it belongs inside video_url. Move it there", min(misplaced))
+        for path, holder in (((), self), (("video_url",), self.video_url)):
+            for key, value in (holder.model_extra or {}).items():
+                if value is not None and key in _OTHER_VIDEO_SETTINGS:
+                    raise invalid(f"visum has no such setting. Use {_OTHER_VIDEO_SETTINGS[key]}", *path, key)
         return self
 
     def read(self, attachments: Attachments, param: str) -> Attachment:
