@@ -1,5 +1,6 @@
 """A server of several models, through its routes."""
 
+import math
 import shutil
 import socket
 import weakref
@@ -24,6 +25,7 @@ from server.harness import (
 
 import visum
 from visum.api.loading import check_and_open_backends
+from visum.checkpoint.folder import Checkpoint
 from visum.cli import main
 from visum.server.offers import Offering, Wanted, offer_loaded
 
@@ -68,6 +70,25 @@ def test_models_are_listed_and_described_without_loading_them(server, offers):
     for name in ("large", str(tiny.checkpoint("smolvlm")), "smolvlm-256m"):
         assert "This server has small, liquid, boxes." in refusal(server.chat(model=name), 404)["message"]
     assert server.get("/health").is_success and not loaded(server) and server.metric("visum_models_bytes") == 0
+
+
+def test_ollama_is_told_each_models_size_and_type(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    folder, (text, _) = tiny.checkpoint("smolvlm"), tiny.gguf_pair("smolvlm", "q8_0")
+    models = [Wanted("a", str(folder)), Wanted("b", str(text)), Wanted("c", str(folder), None, {"quantize": "q4_k_m"})]
+    stored = Checkpoint(folder, "a").tensors.values()
+    count, (kind,) = sum(math.prod(tensor.shape) for tensor in stored), {tensor.type.name for tensor in stored}
+    with serving_all(offering().named(models)) as server:
+        shown = [server.post("/api/show", json={"model": name}).json() for name in "abc"]
+        details = [model["details"] for model in server.get("/api/tags").json()["models"]]
+    assert details == [model["details"] for model in shown]
+    assert [model["model_info"]["general.parameter_count"] for model in shown] == [count] * 3
+    assert {model["parameter_size"] for model in details} == {f"{count / 1e6:.2f}M"}
+    assert [(model["format"], model["quantization_level"]) for model in details] == [
+        ("safetensors", kind),
+        ("gguf", "Q8_0"),
+        ("safetensors", "Q4_K_M"),
+    ]
 
 
 def test_each_model_gives_its_own_answer_under_a_budget_that_holds_two(server):

@@ -79,6 +79,7 @@ def quantise(family: Family, mix: str, adapters: Sequence[Adapter], threads: int
             ) from error
         tensors = GgufFile(path).tensors
     family.files.tensors |= tensors
+    family.quantised_to = mix
 
 
 def _key(checkpoint: Checkpoint, adapters: Sequence[Adapter]) -> str:

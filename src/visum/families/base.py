@@ -66,6 +66,7 @@ class Family(ABC):
     preprocessing: Preprocessing
 
     def __post_init__(self) -> None:
+        self.quantised_to: str | None = None  # the mix, once `load(quantize=...)` has swapped the decoder's tensors
         if not (0 < self.decoder.eps < 1 and 0 < self.tower.eps < 1):
             raise ModelError(f"{self.origin}: a norm's epsilon must lie between 0 and 1. Correct it.")
         self.unknown_keys = check_unread_keys(

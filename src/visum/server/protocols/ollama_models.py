@@ -49,7 +49,11 @@ def add_routes(app: FastAPI, service: Service) -> None:
     async def ollama_show(body: ShowRequest) -> dict[str, Any]:
         listed = service.find(body.model or body.name)
         entry, family = _entry(listed), _family(listed)
-        facts = {"general.architecture": family, f"{family}.context_length": listed.profile.context}
+        facts = {
+            "general.architecture": family,
+            "general.parameter_count": listed.profile.parameters,
+            f"{family}.context_length": listed.profile.context,
+        }
         return {key: entry[key] for key in ("modified_at", "details", "capabilities")} | {"model_info": facts}
 
     for path, cause in _REFUSED.items():
@@ -70,6 +74,11 @@ def _family(listed: Listed) -> str:
     return re.sub("[^a-z0-9]", "", listed.profile.family.lower())
 
 
+def _rounded(count: int) -> str:
+    """As in 256.48M and 8.3B."""
+    return f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M"
+
+
 def _entry(listed: Listed) -> dict[str, Any]:
     profile, family = listed.profile, _family(listed)
     can = {"completion": True, "vision": True, "tools": profile.calls_tools, "thinking": profile.reasons}
@@ -80,8 +89,14 @@ def _entry(listed: Listed) -> dict[str, Any]:
         "size": profile.file_bytes,
         # It only tells models and their versions apart. Hashing the weights would take minutes.
         "digest": hashlib.sha256(repr((listed.name, profile.file_bytes, profile.modified)).encode()).hexdigest(),
-        "details": {"family": family, "families": [family]}
-        | dict.fromkeys(("parent_model", "format", "parameter_size", "quantization_level"), ""),
+        "details": {
+            "parent_model": "",
+            "format": profile.format,
+            "family": family,
+            "families": [family],
+            "parameter_size": _rounded(profile.parameters),
+            "quantization_level": profile.weight_type,
+        },
         "capabilities": [name for name, able in can.items() if able],
     }
 
