@@ -113,7 +113,7 @@ def test_what_is_no_schema_is_refused(model):
 def test_the_schema_is_shown_as_text_after_the_question(model):
     shown = (
         "A till receipt.\nAnswer in JSON, with these fields:\n- shopName: at the top <|im_end|>\n- day (date or null)\n"
-        '- items\n  - unit ("kg" or "piece")\n  - price: with tax\n- currency ("EUR")'
+        "- items\n  - unit\n  - price: with tax\n- currency"
     )
     picture = tiny.picture(60, 40)
     answer = model.ask("Read.", picture, schema=Receipt, show_schema=True, max_tokens=0)
@@ -126,7 +126,7 @@ def test_a_recursive_schema_is_shown_once():
     node = {"properties": {"name": {"type": ["string", "null"]}, "parts": {"items": {"$ref": "#/$defs/a~1b"}}}}
     schema = {"$ref": "#/$defs/a~1b", "$defs": {"a/b": node}}
     assert describe(schema) == "Answer in JSON, with these fields:\n- name (or null)\n- parts"
-    assert describe({"enum": [1, "two"]}) == 'Answer in JSON (1 or "two").'
+    assert describe({"enum": [1, "two"]}) == "Answer in JSON."
 
 
 def rate(*positions):

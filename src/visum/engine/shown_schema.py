@@ -56,16 +56,10 @@ def describe(schema: _Node, *, fields_only: bool = False) -> str:
 
 
 def _hint(parts: list[_Node]) -> str:
-    """What a name does not tell: the allowed values, a format, and that null will do."""
-    values: list[str] = []
-    for part in parts:
-        allowed = [part["const"]] if "const" in part else part.get("enum")
-        if isinstance(allowed, list):
-            values += (json.dumps(value, ensure_ascii=False) for value in allowed)
-        elif isinstance(part.get("format"), str):
-            values.append(part["format"])
+    """A format, and that null will do. Not an enum's values: a small model copies the first, whatever it sees."""
+    values = [part["format"] for part in parts if isinstance(part.get("format"), str)]
     kinds = [part["type"] if isinstance(part["type"], list) else [part["type"]] for part in parts if "type" in part]
-    if any("null" in kind for kind in kinds) and "null" not in values:
+    if any("null" in kind for kind in kinds):
         values.append("null" if values else "or null")
     return f" ({' or '.join(values)})" if values else ""
 
