@@ -79,6 +79,16 @@ def test_with_a_variable_rate_a_frame_is_the_one_on_show_at_its_time(saved):
     assert [number_of(frame) for frame in clip.frames(wanted)] == on_show != list(wanted)
 
 
+@pytest.mark.parametrize("saved", [{"options": X264}, {"options": {"bf": "0"}}, {"container": "webm", **VP8}])
+def test_a_long_pause_hides_no_scene(saved):
+    clip = Clip(encode(numbered(6), times=[0, 2000, 4000, 6000, 30_000, 59_000], **saved))
+    firsts = [clip.frames_between(start, start + 1)[0] for start in (1, 2, 5, 6, 29, 31)]
+    assert [number_of(frame) for frame in clip.frames(firsts)] == [0, 1, 2, 3, 3, 4]
+    assert duration(encode(numbered(32), times=[*range(0, 3000, 100), 10_000, 30_000], **saved)) > 30
+    steady = Clip(encode(numbered(9), Fraction(1, 2), **saved)).timeline
+    assert (steady.count, steady.rate) == (9, 0.5)
+
+
 def test_frames_that_an_edit_list_hides_stay_hidden():
     trimmed = encode(numbered(60), 10, options=X264, times=range(-700, 5300, 100))
     assert duration(trimmed) == pytest.approx(5.3)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from fractions import Fraction
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 import av.logging
@@ -38,7 +38,25 @@ _MOST_THREADS = 4  # each holds frames of its own
 _SEEK_MARGIN = 1.0  # seconds. Demuxers seek by decoding time or by presentation time, and some land past a keyframe
 _MOST_STRETCH = 4  # a pixel further from square is a wrong tag
 _USUAL_RATE = Fraction(25)  # for a lone frame with no duration
+_LEAST_VARYING_RATE = 5  # a screen recording or a GIF may hold one frame for most of its length
 _HDR = {ColorTrc.SMPTE2084: "pq", ColorTrc.ARIB_STD_B67: "hlg"}
+
+
+class Index(NamedTuple):
+    frames: int
+    rate: Fraction  # the average
+    keyframes: "array[float]"
+    briefest: float  # the least time from one frame to the next, in seconds
+
+
+class _Gaps:
+    """The least difference between times that follow one another, in the order of decoding."""
+
+    def __init__(self) -> None:
+        self.least = self._last = math.inf
+
+    def add(self, time: float) -> None:
+        self.least, self._last = min(self.least, abs(time - self._last) or math.inf), time
 
 
 def _damaged(cause: object) -> ImageError:
@@ -90,13 +108,14 @@ class OpenVideo:
             height = round(height / aspect)
         return frame.time, (height, width) if _orientation(frame)[0] else (width, height)
 
-    def read_index(self) -> "tuple[int, Fraction, array[float]] | None":
-        """The count, rate and keyframes from an MP4's tables, if those cover the whole stream."""
+    def read_index(self) -> Index | None:
+        """From an MP4's tables, if those cover the whole stream."""
         stream, count, end, keyframes = self._stream, 0, 0, array("d")
         if "mp4" not in self._container.format.name:
             return None
-        tick = float(self._tick)
+        tick, gaps = float(self._tick), _Gaps()
         for entry in stream.index_entries:
+            gaps.add(entry.timestamp * tick)
             count += not entry.is_discard  # an edit list hides it
             end = max(end, entry.pos + entry.size)
             if entry.is_keyframe:
@@ -106,11 +125,20 @@ class OpenVideo:
         rate, seconds = stream.average_rate, (stream.duration or 0) * self._tick
         if not (rate and seconds > 0 and 0 < count <= stream.frames and abs(count / rate - seconds) < 1):
             return None
-        return count, rate if count == stream.frames else _rate(count, seconds, rate), keyframes
+        return Index(count, rate if count == stream.frames else _rate(count, seconds, rate), keyframes, gaps.least)
 
-    def scan(self, origin: float) -> "tuple[int, Fraction, array[float]]":
+    def outlasts_its_index(self) -> bool:
+        """An MP4's duration adds up times of decoding, which miss a pause among the last reordered frames."""
+        stream = self._stream
+        if not stream.codec_context.has_b_frames:
+            return False
+        end = (stream.start_time or 0) + (stream.duration or 0)
+        self._container.seek(end, stream=stream)
+        return any((packet.pts or 0) > end + 1 / self._tick and not packet.is_discard for packet in self._packets())
+
+    def scan(self, origin: float) -> Index:
         """The same from the packets, none of which is decoded."""
-        first, keyframes = round(origin / self._tick), array("d")
+        first, keyframes, gaps = round(origin / self._tick), array("d"), _Gaps()
         read = count = last = length = 0
         tick, joinable = float(self._tick), self._container.format.name == "mpegts"  # a join looks like a loss
         listed = len(self._stream.index_entries) if self._container.format.name == "avi" else 0
@@ -126,6 +154,7 @@ class OpenVideo:
                         raise ImageError("has times that run backwards, as joined files do. Give the parts apart.")
                     keyframes.append(packet.pts * tick)
                 if packet.pts >= first and not packet.is_discard:
+                    gaps.add(packet.pts * tick)
                     last, length = max((last, length), (packet.pts - first, packet.duration or 0))
                     if (count := count + 1) > MAX_FRAMES:
                         break
@@ -136,7 +165,7 @@ class OpenVideo:
         if not count:
             raise _damaged("its frames have no times")
         seconds = (last + (length or Fraction(last, max(count - 1, 1)))) * self._tick
-        return count, _rate(count, seconds, self._stream.average_rate), keyframes
+        return Index(count, _rate(count, seconds, self._stream.average_rate), keyframes, gaps.least)
 
     def reaches(self, time: float, keyframe: float) -> bool:
         """Whether decoding on is the quickest way to a time that follows this keyframe."""
@@ -202,12 +231,17 @@ class Service:
         with closing(OpenVideo(open_file())) as video:
             indexed = video.read_index()
             origin, size = video.first_frame()
+            if indexed and video.outlasts_its_index():
+                indexed = None
         if indexed is None:
             with closing(OpenVideo(open_file())) as video:
                 indexed = video.scan(origin)
-        count, rate, keyframes = indexed
+        count, rate, keyframes, briefest = indexed
         if count > MAX_FRAMES or count / rate > MAX_HOURS * 3600:
             raise ImageError(f"is longer than the limit of {MAX_FRAMES:,} frames or {MAX_HOURS:,} hours. Split it.")
+        if briefest * rate < 0.9:  # the rate varies, so steps of the average one could pass over whole scenes
+            finer = math.ceil(_LEAST_VARYING_RATE / rate)
+            count, rate = count * finer, rate * finer
         found = {"count": count, "rate": rate.as_integer_ratio(), "size": size, "origin": origin}
         return found, keyframes.tobytes()
 
