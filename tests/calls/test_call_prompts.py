@@ -133,6 +133,7 @@ def test_the_inner_definition_will_do():
         ("?", {"tools": [{"name": "f", "description": "x" * 1_000_001}]}, "limit of 1,000,000"),
         ("?", {"tools": [{"name": "f", "parameters": json.loads('{"a":' * 70 + "1" + "}" * 70)}]}, "64 levels"),
         ("?", {"tools": [{"name": "f", "parameters": {"type": "array"}}]}, "parameters of the tool f"),
+        ("?", {"tools": [{"name": "f", "parameters": {"total": {"type": "number"}}}]}, "'total' is not one of"),
         ("?", {"tools": [{"name": "f", "input_schema": {}}]}, "input_schema"),
         ("?", {"tools": [print]}, "must be JSON values"),
         ("?", {"tool_choice": "required"}, "no tools"),

@@ -23,6 +23,12 @@ _LIMITING = re.compile(
 _LOOKAROUND = re.compile(r"(?<!\\)\(\?<?[=!]")
 
 
+def stray_keys(root: dict[str, Any]) -> list[str]:
+    """Where a dict is no schema at all, such as {"total": "number"}, the keys that were meant to count."""
+    is_schema = any(map(_LIMITING.fullmatch, root))
+    return [key for key in root if not (is_schema or key in _NOTES or key.startswith(("$", "x-")))]
+
+
 class Schema:
     """`root` is changed in place."""
 
@@ -31,9 +37,7 @@ class Schema:
         self.places: dict[str, str] = {}  # where each keyword first stands, as a JSON pointer
         self.repeats_allowed = False  # in an array that has uniqueItems
         self.untagged_choice = False  # a oneOf has no discriminator, so its choices may overlap
-        # Where a dict is no schema at all, such as {"total": "number"}, the keys that were meant to count.
-        is_schema = any(map(_LIMITING.fullmatch, root))
-        self.stray_keys = [key for key in root if not (is_schema or key in _NOTES or key.startswith(("$", "x-")))]
+        self.stray_keys = stray_keys(root)
         self._visit(root, "#")
 
     def _visit(self, node: Any, place: str) -> None:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from visum.engine.schemas import stray_keys
 from visum.errors import RequestError
 
 if TYPE_CHECKING:
@@ -66,6 +67,11 @@ def _check_tool(tool: Any, place: str) -> dict[str, Any]:
     schema = function.get("parameters", {})
     if not isinstance(schema, dict) or schema.get("type") not in (None, "object", "OBJECT", ["object"]):
         raise RequestError(f'the parameters of the tool {name} must be a JSON schema of "type": "object".')
+    if stray := stray_keys(schema):
+        raise RequestError(
+            f"the parameters of the tool {name} are no JSON schema: {stray[0][:40]!r} is not one of its keywords. "
+            'For fields, write {"type": "object", "properties": {...}, "required": [...]}.'
+        )
     if "input_schema" in function:
         raise RequestError(f"the tool {name} has an input_schema. Give it as its parameters.")
     return {**({} if "type" in tool else {"type": "function"}), **tool, "function": function}  # in the given order
