@@ -19,7 +19,18 @@ from markdown_it import MarkdownIt
 from PIL import Image
 from server import browsing
 from server.browsing import attach, download, expect, hand_over, in_both, places, reload, say, seen, send, stored, visit
-from server.harness import CHAT, Gate, encoded, eventually, load, serving, serving_all, uncached, writing_boxes
+from server.harness import (
+    CHAT,
+    Gate,
+    data_url,
+    encoded,
+    eventually,
+    load,
+    serving,
+    serving_all,
+    uncached,
+    writing_boxes,
+)
 
 import visum
 from visum import Message
@@ -234,6 +245,17 @@ def test_a_video_is_sent_as_a_video(page, server):
     answers(say(page, "What moves?"), [user(visum.Video(clip), "What moves?")])
     expect(page.locator(".user figcaption")).to_have_text("clip.bin, 2.0 s of video")
     expect(seen(page.locator(".user img"))).to_have_attribute("width", "64")
+    expect(seen(page.locator(".remark"))).to_contain_text("not made for video")
+
+    def spoil(route):  # as damage does that lies beyond the preview's frame
+        request = route.request.post_data_json
+        request["messages"][-1]["content"][0]["video_url"]["url"] = data_url(clip[:100])
+        route.continue_(post_data=json.dumps(request))
+
+    page.route(f"**{CHAT}", spoil)
+    attach(page, {"later.mp4": clip})
+    send(page)
+    expect(page.locator("#notice")).to_have_text(re.compile(r"^later\.mp4 is truncated"))
 
 
 def test_a_key_is_asked_for_and_again_when_it_has_changed(page, monkeypatch):
@@ -266,6 +288,8 @@ def test_the_menu_loads_only_the_model_that_is_asked(page):
         answers(say(page, "Hi"), "Hi", "qwen3-vl")
         loaded = [server.get("/props", params={"model": offer.name}).json()["loaded"] for offer in offers]
         assert loaded == [False, True, False]
+        attach(page, {"clip.mp4": pytest.importorskip("tiny.clips").lossless(20, 10, 64, 48)})
+        expect(say(page).locator(".remark")).to_be_empty()
 
 
 @in_both

@@ -4,10 +4,12 @@
 import { events, json } from "./api.js";
 import { composer, draft, offerTasks, putBack, take } from "./composer.js";
 import { followEnd, ui } from "./dom.js";
-import { prepare, preview } from "./files.js";
+import { isVideo, prepare, preview } from "./files.js";
 import { models } from "./models.js";
 import { restore, saver } from "./store.js";
 import { assistantMessage, isAnswered, turnView, userMessage } from "./turns.js";
+
+const NOT_FOR_VIDEO = "This model is not made for video, so it gets sampled frames as pictures.";
 
 let turns = [];
 let running = null; // an AbortController
@@ -34,15 +36,23 @@ export function stopChat() {
   running?.abort();
 }
 
-async function answer(turn, signal, changed) {
+async function answer(turn, signal, changed, model) {
   const earlier = turns.slice(0, -1).flatMap((each) => [userMessage(each), assistantMessage(each)]);
   const request = { model: turn.model, messages: [...earlier, userMessage(turn)] };
+  const videos = turns.flatMap((each) => each.files).filter(isVideo);
+  if (videos.length && !model.takes_video) turn.remark = NOT_FOR_VIDEO;
+  changed();
   let ending;
-  for await (const { choices, timings } of events("v1/chat/completions", request, signal)) {
-    turn.answer += choices[0].delta.content ?? "";
-    turn.reasoning += choices[0].delta.reasoning_content ?? "";
-    [turn.timings, ending] = [timings, choices[0].finish_reason];
-    changed();
+  try {
+    for await (const { choices, timings } of events("v1/chat/completions", request, signal)) {
+      turn.answer += choices[0].delta.content ?? "";
+      turn.reasoning += choices[0].delta.reasoning_content ?? "";
+      [turn.timings, ending] = [timings, choices[0].finish_reason];
+      changed();
+    }
+  } catch (error) {
+    // A video is sent without its name, so the server knows it by its number.
+    throw new Error(error.message.replace(/^Video (\d+)\b/, (words, number) => videos[number - 1]?.name ?? words));
   }
   return ending;
 }
@@ -51,7 +61,7 @@ async function answer(turn, signal, changed) {
 async function locate(turn, signal, changed) {
   const files = turn.files.length ? turn.files : turns.flatMap((each) => each.files).slice(-1);
   if (!files.length) throw new Error("Attach a picture first.");
-  if (files.some((file) => file.preview.kind === "video")) throw new Error("Boxes need a picture, not a video.");
+  if (files.some(isVideo)) throw new Error("Boxes need a picture, not a video.");
   const phrases = (turn.task === "detect" ? turn.text.split(",") : [turn.text]).filter((phrase) => phrase.trim());
   if (turn.task === "ocr" && phrases.length) throw new Error("Reading all text takes no phrase. Or choose Find text.");
   if (turn.task !== "ocr" && !phrases.length) throw new Error("Say what to find.");
@@ -74,8 +84,8 @@ async function send() {
   const task = ui.task.value;
   if (running || !models.current || !(ui.prompt.value.trim() || draft().files.length || task !== "chat")) return;
   const { text, files } = take();
-  const model = models.current.model_alias;
-  const turn = { task, text: text.trim(), files, model, answer: "", reasoning: "", found: [] };
+  const model = models.current;
+  const turn = { task, text: text.trim(), files, model: model.model_alias, answer: "", reasoning: "", found: [] };
   const { node, show } = turnView(turn);
   const { signal } = setRunning(new AbortController());
   let frame = 0;
@@ -94,7 +104,7 @@ async function send() {
     await Promise.race([Promise.all(files.map(prepare)), stopped]);
     signal.throwIfAborted();
     changed();
-    turn.ending = await (task === "chat" ? answer : locate)(turn, signal, changed);
+    turn.ending = await (task === "chat" ? answer : locate)(turn, signal, changed, model);
   } catch (error) {
     [turn.ending, turn.error] = signal.aborted ? ["stopped"] : ["error", error.message];
     if (!isAnswered(turn) && turns.includes(turn)) {

@@ -2,7 +2,7 @@
 
 import { pictureView } from "./boxes.js";
 import { arrange, chooseFiles, element, ui } from "./dom.js";
-import { caption, newFile, prepare } from "./files.js";
+import { caption, isVideo, newFile, prepare } from "./files.js";
 import { models } from "./models.js";
 
 export const composer = new EventTarget();
@@ -81,7 +81,7 @@ function fill(item, file) {
   const { preview } = file;
   item.ariaBusy = String(!preview);
   item.querySelector(".thumbnail").replaceChildren(preview?.image ? pictureView(preview, "") : "…");
-  item.querySelector(".name").textContent = preview?.kind === "video" ? caption(file) : file.name;
+  item.querySelector(".name").textContent = isVideo(file) ? caption(file) : file.name;
   item.querySelector("label").hidden = !(preview?.page_count > 1);
   item.querySelector("label span").textContent = `of ${preview?.page_count}`;
 }

@@ -53,8 +53,10 @@ export function fileField({ name, content }, pages) {
   return { filename: name, file_data: content.url, pages: pages.trim() || undefined };
 }
 
+export const isVideo = ({ preview }) => preview?.kind === "video";
+
 export function caption({ name, pages, preview }) {
-  if (preview?.kind === "video") return `${name}, ${preview.seconds.toFixed(1)} s of video`;
+  if (isVideo({ preview })) return `${name}, ${preview.seconds.toFixed(1)} s of video`;
   if (preview?.kind !== "document") return name;
   const [chosen, count] = [preview.chosen, preview.page_count];
   if (chosen.length === 1) return `${name}, page ${chosen[0]} of ${count}`;

@@ -3,7 +3,7 @@
 import { events } from "./api.js";
 import { sheetView } from "./blocks.js";
 import { arrange, chooseFiles, element, ui } from "./dom.js";
-import { fileField, newFile, prepare } from "./files.js";
+import { fileField, isVideo, newFile, prepare } from "./files.js";
 import { models } from "./models.js";
 import { held, restore, saver } from "./store.js";
 
@@ -34,7 +34,7 @@ export async function openDocument([source, ...others]) {
   try {
     if (others.length) throw new Error("Open one document at a time.");
     await prepare(opened);
-    if (opened.preview.kind === "video") throw new Error(`${source.name} is a video. Ask about it in the chat.`);
+    if (isVideo(opened)) throw new Error(`${source.name} is a video. Ask about it in the chat.`);
     stopReading();
     [file, pages, running, ui.pages.value] = [opened, [], null, ""];
   } catch (error) {

@@ -1,9 +1,9 @@
 // A question with its answer, as the reader sees it and as the model is told it. Both come from the one record:
-// { task, text, files, model, answer, reasoning, found, timings, ending, error }.
+// { task, text, files, model, remark, answer, reasoning, found, timings, ending, error }.
 
 import { findingLine, findingsView, pictureView } from "./boxes.js";
 import { element, ui, update } from "./dom.js";
-import { caption, fileField } from "./files.js";
+import { caption, fileField, isVideo } from "./files.js";
 import { markdown } from "./markdown.js";
 
 const ENDINGS = { length: "Cut short", stopped: "Stopped" };
@@ -16,7 +16,7 @@ function asked({ task, text }) {
 }
 
 function filePart(file) {
-  if (file.preview.kind === "video") return { type: "video_url", video_url: { url: file.content.url } };
+  if (isVideo(file)) return { type: "video_url", video_url: { url: file.content.url } };
   return { type: "file", file: fileField(file, file.pages) };
 }
 
@@ -57,7 +57,8 @@ export function turnView(turn) {
   const [found, text] = [element("div", { className: "found" }), element("div", { className: "text prose" })];
   const [facts, error] = [element("p", { className: "facts" }), element("p", { className: "error", role: "alert" })];
   const reply = element("article", { className: "assistant", ariaLabel: "Answer" });
-  reply.append(reasoning, found, text, facts, error);
+  const remark = element("p", { className: "remark" });
+  reply.append(remark, reasoning, found, text, facts, error);
   let previews = null;
 
   function show() {
@@ -66,6 +67,7 @@ export function turnView(turn) {
       files.replaceChildren(...turn.files.map(fileView));
     }
     reply.ariaBusy = String(!turn.ending);
+    remark.textContent = turn.remark ?? "";
     reasoning.hidden = !turn.reasoning;
     summary.textContent = turn.answer || turn.ending ? "Reasoning" : "Reasoning…";
     thoughts.append(turn.reasoning.slice(thoughts.textContent.length));
