@@ -210,6 +210,14 @@ def test_errors_are_in_view_and_in_the_page_s_words(page, pdf):
     expect(seen(notice)).to_have_text("The server cannot be reached. Check that it is running.")
 
 
+def test_a_box_task_that_overflows_blames_its_picture_and_not_the_chat(page):
+    with serving(load("locate-anything", context=64)) as server:
+        visit(page, server)
+        attach(page, PNG)
+        send(page, "cat")
+        expect(page.locator("#notice")).to_have_text(re.compile(r"room for 64\. Use a smaller picture"))
+
+
 def test_a_file_that_turns_out_bad_holds_its_question_back(page, server):
     visit(page, server)
     page.keyboard.type("Read it.")

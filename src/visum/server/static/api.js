@@ -13,11 +13,11 @@ async function call(path, request, signal) {
   if (getKey()) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(getKey()))}`;
   const body = JSON.stringify(request);
   // A browser that is still sending sees the server's refusal as a lost connection.
-  if (body?.length > server.limits.body_bytes) throw new Problem({ code: 413 });
+  if (body?.length > server.limits.body_bytes) throw new Problem({ code: 413 }, path);
   const response = await fetch(path, { method: body ? "POST" : "GET", headers, body, signal }).catch(lost);
   if (response.ok) return response;
   if (response.status === 401) server.dispatchEvent(new Event("locked"));
-  throw new Problem((await response.json().catch(lost)).error);
+  throw new Problem((await response.json().catch(lost)).error, path);
 }
 
 function lost() {
@@ -40,7 +40,7 @@ export async function* events(path, request, signal) {
     for (const text of texts.filter((text) => text.startsWith("data: "))) {
       if (text === "data: [DONE]") return;
       const event = JSON.parse(text.slice("data: ".length));
-      if (event.error) throw new Problem(event.error);
+      if (event.error) throw new Problem(event.error, path);
       yield event;
     }
   }

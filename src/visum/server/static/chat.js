@@ -4,6 +4,7 @@
 import { events, json } from "./api.js";
 import { composer, draft, offerTasks, putBack, take } from "./composer.js";
 import { followEnd, ui } from "./dom.js";
+import { CHAT } from "./errors.js";
 import { isVideo, prepare, preview } from "./files.js";
 import { models } from "./models.js";
 import { restore, saver } from "./store.js";
@@ -44,7 +45,7 @@ async function answer(turn, signal, changed, model) {
   changed();
   let ending;
   try {
-    for await (const { choices, timings } of events("v1/chat/completions", request, signal)) {
+    for await (const { choices, timings } of events(CHAT, request, signal)) {
       turn.answer += choices[0].delta.content ?? "";
       turn.reasoning += choices[0].delta.reasoning_content ?? "";
       [turn.timings, ending] = [timings, choices[0].finish_reason];
