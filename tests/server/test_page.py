@@ -331,6 +331,8 @@ def test_box_tasks_take_any_format_and_share_the_latest_picture_with_the_chat(pa
     pictures = [*visum.read_pages(heic), OTHER, *visum.read_pages(pdf["a.pdf"], pages="2-3")]
     for figure, pixels in zip(say(page, ", dog").locator(".findings").all(), pictures, strict=True):
         drawn_as_found(figure, pixels)
+    names = ["a.heic", "a.tif", "a.pdf, page 2", "a.pdf, page 3"]
+    expect(page.locator(".findings summary")).to_have_text([f"3 found in {name}" for name in names])
 
     page.get_by_label("Task").select_option("chat")
     attach(page, PNG)

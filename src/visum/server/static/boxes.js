@@ -46,7 +46,7 @@ export function findingsView({ name, preview, objects, skipped }) {
   const figure = figureView(preview, name, [...shapes, ...(labels.length > MOST_LABELS ? [] : labels)]);
   const frame = element("div", { className: "frame" }, figure);
   if (labels.length <= MOST_LABELS) new ResizeObserver(() => placeLabels(frame, shapes, labels)).observe(figure);
-  const summary = `${objects.length} found${skipped.length ? `, and ${skipped.length} unreadable` : ""}`;
+  const summary = `${objects.length} found in ${name}${skipped.length ? `, and ${skipped.length} unreadable` : ""}`;
   const lines = element("ol", {}, objects.map((object) => element("li", {}, findingLine(object))));
   const details = element("details", {}, element("summary", {}, summary), lines);
   return element("div", { className: "findings" }, frame, element("ul", { className: "legend" }, legend), details);
