@@ -271,16 +271,20 @@ def test_a_key_is_asked_for_and_again_when_it_has_changed(page, monkeypatch):
     monkeypatch.setattr(Guard, "__init__", lambda guard, *a, **k: guards.append(guard) or begin(guard, *a, **k))
     with serving(uncached(), defaults=LETTERS, api_keys=("zwölf", "other")) as server:
         page.goto(server.url)
+        expect(page.get_by_label("API key")).to_be_focused()
+        hand_over(page, PNG)
+        expect(page.locator("#notice")).to_contain_text("API key")
         for key in ("zwölf", "other"):
             expect(page.get_by_label("API key")).to_be_focused()
             seen(page.get_by_label("API key"))
             send(page, key)
             expect(page.get_by_label("API key")).to_be_hidden()
             expect(page.get_by_label("Message")).to_be_focused()
+            expect(page.locator("#attached img")).to_have_count(1)
             if key == "zwölf":
                 del guards[0]._keys[0]
                 send(page, "Hi")
-        answers(say(page), "Hi")
+        answers(say(page), [user(PICTURE, "Hi")])
 
 
 def test_the_menu_loads_only_the_model_that_is_asked(page):
@@ -326,6 +330,7 @@ def test_box_tasks_take_any_format_and_share_the_latest_picture_with_the_chat(pa
     send(page, "cat")
     expect(page.locator("#notice")).to_have_text("Attach a picture first.")
     attach(page, {"a.heic": heic, "a.tif": encoded(OTHER, "TIFF")} | pdf)
+    seen(button(page, "Remove a.pdf"))  # the last of more than fit side by side
     page.get_by_label("Pages of a.pdf").fill("2-3")
     page.keyboard.press("Enter")
     pictures = [*visum.read_pages(heic), OTHER, *visum.read_pages(pdf["a.pdf"], pages="2-3")]

@@ -1,5 +1,6 @@
 // The box in which the next question is put together. It signals "change" to the draft.
 
+import { server } from "./api.js";
 import { pictureView } from "./boxes.js";
 import { arrange, chooseFiles, element, ui } from "./dom.js";
 import { caption, isVideo, newFile, prepare } from "./files.js";
@@ -32,6 +33,7 @@ export function attach(sources, text = "") {
   ui.notice.textContent = "";
   ui.prompt.focus();
   show();
+  ui.attached.scrollLeft = ui.attached.scrollWidth;
   added.forEach(refresh);
 }
 
@@ -50,7 +52,9 @@ function show() {
   files = files.filter((file) => !file.refusal);
   const wanted = files.map((file) => chips.get(file) ?? chips.set(file, chip(file)).get(file));
   arrange(ui.attached, wanted);
+  const { scrollLeft, scrollWidth, clientWidth } = ui.attached;
   for (const file of files) fill(chips.get(file), file);
+  if (scrollWidth - scrollLeft - clientWidth < 8) ui.attached.scrollLeft = ui.attached.scrollWidth; // a chip may grow
   composer.dispatchEvent(new Event("change"));
 }
 
@@ -102,6 +106,8 @@ export function offerTasks(chosen) {
   setTask(chosen);
 }
 
+// A missing key or a reload may have come between a file and its preview.
+server.addEventListener("connected", () => files.filter((file) => !file.preview).forEach(refresh));
 chooseFiles(ui.attach, ui.files, attach);
 ui.task.addEventListener("change", () => setTask(ui.task.value));
 ui.composer.addEventListener("input", () => composer.dispatchEvent(new Event("change")));
