@@ -215,11 +215,14 @@ def refusal(content):
 
 
 @pytest.mark.parametrize("kind", ["B-frames", "fragments", "10-bit HEVC", "Matroska", "WebM with no duration", "AVI"])
-def test_a_damaged_file_is_named(kind):
+def test_a_damaged_file_is_named_and_its_worker_goes_on(kind, monkeypatch):
+    monkeypatch.setattr("visum.media.worker._RETIRING_SECONDS", np.inf)
     whole = encode(moving(30, 96, 64), **SAVED_AS[kind])
-    tenth = len(whole) // 10
+    tenth, [last] = len(whole) // 10, Clip(whole).frames([29])
+    monkeypatch.setattr("visum.media.worker.Worker", None)
     assert "damaged" in refusal(whole[: 6 * tenth])
     assert "damaged" in refusal(whole[: 6 * tenth] + bytes(2 * tenth) + whole[8 * tenth :])
+    assert np.array_equal(*Clip(whole).frames([29]), last)
 
 
 def test_an_mp4_that_is_cut_after_its_index_is_refused_at_once(tmp_path):

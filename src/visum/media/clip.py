@@ -42,12 +42,16 @@ _TIMELINES: OrderedDict[bytes, "Timeline"] = OrderedDict()
 _CALLERS_FILE_LOCK = threading.Lock()  # two requests may hold the same open file
 
 
+class _Refusal(Exception):
+    """The worker's own verdict on a file. It has closed that file, and can take another."""
+
+
 @dataclass(frozen=True, eq=False)
 class Timeline:
     """A clip as if its rate were constant: frame i is the one on show at i / rate seconds."""
 
     count: int
-    rate: Fraction  # the average
+    rate: Fraction  # the average, or a multiple of one that is low and varies
     size: Size  # upright, with square pixels
     origin: float  # the file's own time for the first frame
     keyframes: NDArray[np.float64]  # in the file's own time; each at its frame, or a few frames earlier
@@ -128,12 +132,15 @@ class Clip:
 
     @contextmanager
     def _worker(self) -> Iterator[Worker]:
+        refusal = None
         try:
             with self._reading(), _WORKERS.borrow(self.identity) as worker:
                 self._workers.add(worker)
                 try:
                     self._check_wanted()
                     yield worker
+                except _Refusal as error:
+                    refusal = str(error)
                 finally:
                     self._workers.discard(worker)
                 self._check_wanted()  # the worker may be dying, so it must not be lent again
@@ -143,6 +150,8 @@ class Clip:
             if death.status == OUT_OF_TIME:
                 cause = f"a frame takes over {MAX_SECONDS:g} s to reach"
             raise ImageError(f"{self.name} cannot be decoded: {cause}. Convert it to H.264 in MP4.") from None
+        if refusal:
+            raise ImageError(f"{self.name} {refusal}")
 
     def _call(self, worker: Worker, method: str, seconds: float, **arguments: Any) -> tuple[Header, bytearray]:
         request = {"size": self._size, "limits": (seconds, MAX_MEMORY), "method": method, "arguments": arguments}
@@ -151,7 +160,7 @@ class Clip:
             if _stamp(self._stream)[:-1] != self._stamp[:-1]:
                 raise ImageError(f"{self.name} has changed since it was opened. Give it again once it is complete.")
         if "error" in reply:
-            raise ImageError(f"{self.name} {reply['error']}")
+            raise _Refusal(reply["error"])
         return reply, content
 
     def _check_wanted(self) -> None:

@@ -133,8 +133,10 @@ class OpenVideo:
         if not stream.codec_context.has_b_frames:
             return False
         end = (stream.start_time or 0) + (stream.duration or 0)
-        self._container.seek(end, stream=stream)
-        return any((packet.pts or 0) > end + 1 / self._tick and not packet.is_discard for packet in self._packets())
+        with suppress(av.FFmpegError):  # damage there is an error only if those frames are wanted
+            self._container.seek(end, stream=stream)
+            return any((packet.pts or 0) > end + 1 / self._tick and not packet.is_discard for packet in self._packets())
+        return False
 
     def scan(self, origin: float) -> Index:
         """The same from the packets, none of which is decoded."""
@@ -271,7 +273,7 @@ class Service:
             "orientation": orientation,
         }, plane
 
-    def close(self, open_file: Callable[[], io.BufferedReader]) -> Reply:
+    def close(self, open_file: object = None) -> Reply:
         if self._video:
             self._video.close()
         self._video = None
@@ -332,6 +334,7 @@ def main(parent_pid: int) -> None:
             try:
                 parent.send(*answer(request))
             except ImageError as error:
+                service.close()
                 parent.send({"error": str(error)})
             parent.limit(math.inf, request["limits"][1])
     finally:
