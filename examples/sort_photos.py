@@ -49,11 +49,14 @@ def main() -> None:
 
     prompt = f"What does the photo show? Answer with one of: {', '.join(labels)}."
     with visum.load(arguments.model) as model:
-        for photo in sorted(path for path in source.rglob("[!.]*") if path.is_file()):
+        for photo in sorted(path for path in source.rglob("*") if path.is_file()):
+            if any(part.startswith(".") for part in photo.relative_to(source).parts):  # such as a phone's .thumbnails
+                continue
             try:
                 choice = model.choose(prompt, photo, choices=labels, image_max_tokens=64)
             except visum.ImageError as error:
-                print(f"not copied: {error}", file=sys.stderr)
+                cause, _, _remedy = str(error).rpartition(". ")  # the remedy names flags that this script lacks
+                print(f"not copied: {cause or error}", file=sys.stderr)
                 continue
             probability = choice.probabilities[choice.best]
             sure = probability >= SURE and choice.coverage >= COVERED

@@ -47,12 +47,14 @@ def test_receipts_to_table(run, monkeypatch):
 
 def test_sort_photos_loses_and_overwrites_nothing(run, capsys):
     def contents(folder):
-        return {path: path.read_bytes() for path in Path(folder).rglob("*.*")}
+        return {path: path.read_bytes() for path in Path(folder).rglob("?*.*")}
 
     save_pictures("in", 3)
     Path("in/trip").mkdir()
     Path("in/002.png").rename("in/trip/000.png")
     Path("in/notes.txt").write_text("no photo")
+    save_pictures("in/.thumbnails", 1)
+    Path("in/.thumbnails/000.png").rename("in/.thumbnails/small.jpg")
     for folder in ("cat", "dog", "unsure"):
         Path("out", folder).mkdir(parents=True)
         Path("out", folder, "001.png").write_bytes(b"mine")
