@@ -85,6 +85,7 @@ def parsed(typed):
         ("--choices|cat|fox|photos", ["cat", "fox"], ["photos"]),
         ("--choices|dog|and/or|a.jpg|photos/|**/*.png|.", ["dog", "and/or"], ["a.jpg", "photos/", "**/*.png", "."]),
         ("photos|--choices|yes, clearly|no", ["yes, clearly", "no"], ["photos"]),
+        ("--choices|(A),(B)|photos", ["(A)", "(B)"], ["photos"]),
         ("--choices|-1|0|1|-t|1|photos", ["-1", "0", "1"], ["photos"]),
         ("--choices|dog|--choices|cat|photos", ["dog", "cat"], ["photos"]),
     ],
@@ -95,9 +96,15 @@ def test_labels_as_people_type_them(typed, labels, paths):
 
 @pytest.mark.parametrize(
     "typed",
-    ["--choices|cat|fox|dog|photos", "a.jpg|--choices|cat|fox|dog", "--choices|cat,fox|potos|a.jpg"],
+    [
+        "--choices|cat|fox|dog|photos",
+        "a.jpg|--choices|cat|fox|dog",
+        "--choices|cat,fox|potos|a.jpg",
+        '--choices|["cat", "fox"]|photos',
+        "--choices|[cat,|fox]|photos",
+    ],
 )
-def test_a_word_that_may_be_a_label_or_a_path_is_refused(typed, capsys):
+def test_a_word_that_may_not_be_meant_as_a_label_is_refused(typed, capsys):
     with pytest.raises(SystemExit):
         parsed(typed)
     assert "as one word with commas" in capsys.readouterr().err
@@ -108,7 +115,7 @@ def test_a_word_that_may_be_a_label_or_a_path_is_refused(typed, capsys):
     [
         (["a,b", "-j", "{}"], "schema"),
         (["a,b", "--grammar", 'root ::= "a"'], "grammar"),
-        (["a"], "too few"),
+        (["yes/no"], "too few choices: 'yes/no' is one label"),
         (["a,,b"], "empty"),
         (["a,b,a"], "twice"),
     ],

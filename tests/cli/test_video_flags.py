@@ -50,11 +50,18 @@ def test_flags_place_and_sample_it(answers, qwen, pictures):
         (["--video", "a, b.MOV", "--start", "2:00"], 1, "lasts 80 s"),
         (["--video", "a, b.MOV", "--fps", "0"], 1, "fps must be"),
         (["--video", "a, b.MOV", "--end", "soon"], 2, "not a time"),
+        (["a, b.MOV"], 2, "--video before each video"),
+        (["--image", "a.png", "--fps", "2"], 1, "apply only to --video"),
     ],
 )
 def test_mistakes_are_found_before_the_model_is_looked_for(command, words, status, message):
     done = command("run", "-m", "./no-such-model", "-p", "Hi", *words)
     assert (done.status, message in done.err) == (status, True), done.err
+
+
+@pytest.mark.parametrize("flag", ["--image", "--video"])
+def test_a_batch_says_how_it_takes_files(command, flag):
+    assert "with no flag before them" in command("batch", "-m", "m", "-p", "Hi", flag, "a, b.MOV").err
 
 
 @pytest.mark.parametrize("typed", ["/video a, b.MOV", "/image a, b.MOV"])

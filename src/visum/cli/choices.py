@@ -5,6 +5,8 @@ import os
 import re
 from pathlib import Path
 
+from visum.errors import RequestError
+
 _REMEDY = "Give the labels as one word with commas, as in --choices cat,dog,'sea lion'."
 
 
@@ -27,6 +29,10 @@ def take_choices(arguments: argparse.Namespace) -> list[str] | None:
         elif listed := next((word for word in words if re.search(r",\S", word)), None):
             arguments.refuse(f"--choices has the list {listed!r} and other words, which name no file. {_REMEDY}")
         labels += [word.strip() for word in words]
+    if len(labels) > 1 and re.fullmatch(r"[\[({][^\])}]*", labels[0]) and labels[-1].endswith(tuple("])}")):
+        arguments.refuse(f"the brackets of --choices would be part of the labels, as in {labels[0]!r}. {_REMEDY}")
+    if len(labels) == 1:
+        raise RequestError(f"there are too few choices: {labels[0]!r} is one label. {_REMEDY}")
     return labels
 
 

@@ -28,7 +28,8 @@ class CommandParser(argparse.ArgumentParser):
         if not stray.strip():
             return "Remove the space after the backslash that continues a line."
         if "--image" in self._option_string_actions and os.path.isfile(stray):  # noqa: PTH113 (pathlib's can raise)
-            return "Write --image before each picture, or use `visum batch` for an answer to each."
+            videos = " and --video before each video" if "--video" in self._option_string_actions else ""
+            return f"Write --image before each picture{videos}, or use `visum batch` for an answer to each."
         return f'Put straight quotes (") around a value with spaces, or see `{self.prog} --help`.'
 
     def _normalise(self, given: Iterable[str]) -> Iterator[str]:
@@ -54,6 +55,8 @@ class CommandParser(argparse.ArgumentParser):
     def _take_foreign(self, flag: str, following: deque[str]) -> None:
         from visum.cli.llama_flags import take_flag
 
+        if flag in ("--image", "--video") and "--files-from" in self._option_string_actions:
+            self.error(f"there is no flag {flag}. Name the files or folders with no flag before them.")
         if "--threads" not in self._option_string_actions:
             self.error(f"there is no flag {flag}. See `{self.prog} --help`.")
         if problem := take_flag(flag, following):

@@ -8,8 +8,8 @@ import visum
 from visum.cli import flags
 from visum.cli.answers import explain_ending, follow
 from visum.cli.pictures import MEDIA_MARKER, RAW_MARKER, add_picture_flags, file_names, place_pictures, read_files
-from visum.cli.terminal import exit_on_interrupt
-from visum.cli.videos import add_video_flags
+from visum.cli.terminal import exit_on_interrupt, note
+from visum.cli.videos import VideoName, add_video_flags, video_settings
 
 JSON_KEYS = (
     "text",
@@ -53,6 +53,9 @@ def execute(arguments: argparse.Namespace) -> int | None:
     raw = arguments.raw or RAW_MARKER in prompt
     if raw and system is not None:
         raise visum.RequestError(f"-sys needs the chat template, and --raw or {RAW_MARKER} skips it. Leave one out.")
+    has_video = any(isinstance(name, VideoName) for name in arguments.image)
+    if not has_video and any(value is not None for value in video_settings(arguments).values()):
+        note("warning: --fps, --max-frames, --start and --end apply only to --video. A GIF plays only as one.")
     with exit_on_interrupt():
         options = flags.generation_options(arguments)
         prompts = place_pictures(prompt, read_files(file_names(arguments.image), arguments), raw)
