@@ -369,6 +369,23 @@ def test_anthropics_tool_runner_keeps_its_history(plain, stream):
     assert run() == [first, second, third] and first[1] < second[1] < third[1]
 
 
+@both_ways
+def test_openais_tool_runner(caller, stream, monkeypatch):
+    runners, calls = pytest.importorskip("openai.lib.responses_tool_runner"), []
+
+    def weather(arguments):
+        calls.append(("weather", arguments))
+        script(monkeypatch, caller.model, "It rains.")
+        return "Rain"
+
+    script(monkeypatch, caller.model, f"Looking.\n{CALLS_TEXT}")
+    runner = runners.ResponsesToolRunner(
+        functions=[runners.RegisteredFunction({"type": "function", **FUNCTION}, weather)]
+    )
+    reply = runner.run(caller.to[Responses].client, {"model": "a", "input": [Responses.question]}, stream=stream)
+    assert (calls, reply.output_text) == (CALLS, "It rains.")
+
+
 def test_a_history_that_the_server_would_have_to_keep_is_refused(plain):
     asked = {"model": "a", "max_tokens": 1, "messages": [{"role": "user", "content": "And then?"}]}
     messages, thread = plain.to[Anthropic].client.beta.messages, {"type": "continue", "previous_message_id": "msg_1"}
