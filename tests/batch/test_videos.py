@@ -171,3 +171,19 @@ def test_a_locate_task_takes_no_video(capsys):
     job = ["batch", "-m", str(tiny.checkpoint("locate-anything")), "--task", "ocr", "-n", "2", "-o", "out.jsonl"]
     assert main([*job, "in"]) == 0 and "passed over: a locate task" in capsys.readouterr().err
     assert main([*job, "in/clip.MP4"]) == 1 and "only pictures" in read()[1]["error"]
+
+
+def test_a_cameras_small_copies_count_once():
+    def taken(videos):
+        inputs = InputsWithVideos(None, Footage(videos), locates=False)
+        inputs.add("card")
+        return [Path(item.file).name for item in inputs], "".join(inputs.messages())
+
+    save_pictures("card", 2)
+    Path("card/000.png").rename("card/GX01.THM")
+    Path("card/001.png").rename("card/lone.THM")
+    for name in ("GX01.MP4", "GL01.LRV", "GX01.LRF"):
+        Path("card", name).write_bytes(clips.lossless(2, 10, 16, 16))
+    names, said = taken(None)
+    assert names == ["GX01.MP4", "lone.THM"] and "2 videos" in said
+    assert taken("all") == (["GL01.LRV", "GX01.LRF", *names], "")

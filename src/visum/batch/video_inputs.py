@@ -13,6 +13,8 @@ from visum.media.video import INSTALL_PYAV, duration
 
 _LIVE_CLIP_SUFFIXES = (".mov", ".mp4")  # as an iPhone and as Google Photos export it
 _LIVE_STILL_SUFFIXES = (".HEIC", ".heic", ".JPG", ".jpg", ".JPEG", ".jpeg")
+_PROXY_SUFFIXES = (".lrv", ".lrf")  # GoPro's and Insta360's, and DJI's
+_THUMBNAILED_SUFFIXES = (".MP4", ".mp4", ".MOV", ".mov", ".AVI", ".avi")
 _LONGEST_LIVE_CLIP = 6  # seconds. They last about 3, and a longer one is a video with its thumbnail
 
 
@@ -37,6 +39,9 @@ class InputsWithVideos(Inputs):
             yield f"a GIF such as {self._still_gif} is read as a picture, its first frame. --videos all plays it."
 
     def _takes(self, name: str) -> bool:
+        if _is_thumbnail(name):
+            self.passed_over += 1
+            return False
         if not self._footage.is_video(name):
             return super()._takes(name)
         if self._footage.videos == "off":
@@ -54,6 +59,8 @@ class InputsWithVideos(Inputs):
             return f"videos need PyAV. {INSTALL_PYAV}"
         if self._footage.videos != "all" and _is_live_photo(name):
             return "a Live Photo counts once, as its picture. --videos all takes its clip too."
+        if self._footage.videos != "all" and name.lower().endswith(_PROXY_SUFFIXES):
+            return "such a file is a camera's small copy of another video. --videos all takes it too."
         if self.predates_videos and not self._footage.asked_for:
             return "this job was begun before visum read videos. --videos on adds them."
         return None
@@ -69,6 +76,10 @@ class InputsWithVideos(Inputs):
             yield Item(name, path, None, str(error))
         else:
             yield from (Item(name, path, number, times=times) for number, times in enumerate(stretches, 1))
+
+
+def _is_thumbnail(name: str) -> bool:
+    return name.lower().endswith(".thm") and any(os.path.lexists(name[:-4] + own) for own in _THUMBNAILED_SUFFIXES)
 
 
 def _is_live_photo(name: str) -> bool:
