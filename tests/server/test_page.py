@@ -183,6 +183,7 @@ def test_a_double_click_sends_once_and_waits_for_files_that_are_being_read(page,
     hand_over(page, PNG | {"other.png": encoded(OTHER)})
     button(page, "Send").dblclick()
     expect(page.locator(".user")).to_have_count(1)
+    expect(page.get_by_label("Message")).to_be_focused()
     page.evaluate("allow()")
     expect(reply := page.locator(".assistant[aria-busy=false]")).to_have_count(1)
     answers(reply, [user(PICTURE, OTHER, "Both?")])

@@ -109,6 +109,10 @@ export function offerTasks(chosen) {
 // A missing key or a reload may have come between a file and its preview.
 server.addEventListener("connected", () => files.filter((file) => !file.preview).forEach(refresh));
 chooseFiles(ui.attach, ui.files, attach);
+// The second click of a double click passes through the disabled Send, and would take the focus from the question.
+ui.send.parentNode.addEventListener("mousedown", (event) => {
+  if (event.target === event.currentTarget) event.preventDefault();
+});
 ui.task.addEventListener("change", () => setTask(ui.task.value));
 ui.composer.addEventListener("input", () => composer.dispatchEvent(new Event("change")));
 ui.prompt.addEventListener("keydown", (event) => {
