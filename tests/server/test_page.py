@@ -233,10 +233,11 @@ def test_a_file_that_turns_out_bad_holds_its_question_back(page, server):
     expect(page.get_by_label("Message")).to_have_value("Read it.")
 
 
+@in_both
 def test_a_pdf_s_chosen_pages_are_sent(page, server, pdf):
     visit(page, server)
     attach(page, pdf)
-    page.get_by_label("Pages of a.pdf").fill("7")
+    page.get_by_label("Pages of a.pdf").press_sequentially("7")  # fill fires no change event in Firefox
     page.keyboard.press("Enter")
     expect(page.locator("#notice")).to_have_text("a.pdf has no page 7. Choose pages from 1 to 3.")
     page.get_by_label("Pages of a.pdf").fill("2-")
