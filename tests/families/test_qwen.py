@@ -119,16 +119,12 @@ def test_qwen35_keeps_only_the_reasoning_after_the_last_question():
     assert own_prompt(described, TALK[:2]) == "[user\n@ What?][assistant\n<think>\nWhiskers.\n</think>\n\nA cat."
 
 
-@pytest.mark.parametrize(
-    ("messages", "arguments", "cause"),
-    [
-        ([*TALK, Message("system", "Late.")], {}, "must come first"),
-        ([Message("system", [PICTURE]), *TALK], {}, "cannot hold a picture"),
-    ],
-)
-def test_what_qwen35s_template_refuses(messages, arguments, cause):
-    with pytest.raises((ModelError, RequestError), match=cause):
-        own_prompt(family(tiny.checkpoint("qwen3.5")), messages, **arguments)
+def test_qwen35_takes_a_late_system_message_as_the_users_and_none_with_a_picture():
+    described = family(tiny.checkpoint("qwen3.5"))
+    late = [*TALK[:2], Message("user", "Why?"), Message("system", "Late.")]
+    assert own_prompt(described, late) == own_prompt(described, [*TALK[:2], Message("user", "Why?\nLate.")])
+    with pytest.raises((ModelError, RequestError), match="cannot hold a picture"):
+        own_prompt(described, [Message("system", [PICTURE]), *TALK])
 
 
 @pytest.mark.parametrize("think", [None, False])
