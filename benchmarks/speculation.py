@@ -216,7 +216,8 @@ def race(arguments: argparse.Namespace) -> None:
         llama = [str(arguments.llama / "llama-mtmd-cli"), *shared, "-p", str(DOCLING.prompt[1]), "--temp", "0"]
         print("| Page | Tokens | Passes | Seconds (visum, peer) | Sooner | Characters (visum, peer) |")
         print("|---|--:|--:|--:|--:|--:|")
-        for page in pages_of(arguments):
+        # The files are new, so only the first row includes packing the weights.
+        for page in list(pages_of(arguments)) * arguments.rounds:
             Image.fromarray(page.pixels()).save(picture := f"{folder}/page.png")
             ours = run([*VISUM, *shared, "--pages", str(page.number), page.file])
             theirs = run([*llama, "-c", "8192", "--image", picture])
