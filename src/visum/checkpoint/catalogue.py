@@ -67,7 +67,7 @@ CATALOGUE = (
     Entry("lightonocr-2", "lightonai/LightOnOCR-2-1B", "Scans, tables and formulas", 2.0, 2.7, estimated=True),
     _qwen3_vl("2B", "Questions, text, boxes, video", 1.6, 2.0),
     _qwen3_vl("4B", "Harder questions; boxes, video", 3.0, 3.6),
-    _qwen3_vl("8B", "The largest here; slow on a CPU", 5.8, 6.5, suggested=False),
+    _qwen3_vl("8B", "The largest Qwen here; slow on a CPU", 5.8, 6.5, suggested=False),
     Entry(
         "gemma-4-e2b",
         "google/gemma-4-E2B-it",
